@@ -1,0 +1,1 @@
+"""From bytes to tensors: decoding, presets, adapters and the fused path."""

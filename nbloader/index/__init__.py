@@ -1,0 +1,1 @@
+"""Which samples exist: their keys, labels and splits."""

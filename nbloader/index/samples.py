@@ -1,0 +1,61 @@
+"""The samples of one split: what the loader, the card and the check work from."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbloader.index.boxes import Boxes
+from nbloader.storage.listing import Listing, ObjectRef
+from nbloader.storage.store import Store
+
+UNLABELLED = -1
+
+
+class Note(NamedTuple):
+    """Something left out or decided, for the card to show."""
+
+    text: str  # a whole sentence, with its count
+    items: Sequence[str] = ()  # the keys or rows that it is about
+    warning: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    store: Store
+    objects: Listing  # a row for each sample, in ImageFolder's order
+    labels: np.ndarray | Boxes  # int64 (n,) for classes; float32 (n,) or (n, k) for targets
+    classes: tuple[str, ...] = ()
+    split: str | None = None
+    notes: tuple[Note, ...] = ()
+    extra_fields: tuple[str, ...] = ()  # beyond image, label, key and index; `unpack` gives their values
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def key(self, row: int) -> str:
+        return self.objects.keys[row]
+
+    def url(self, row: int) -> str:
+        return self.store.url(self.key(row))
+
+    def ref(self, row: int) -> ObjectRef:
+        return self.objects.ref(row)
+
+    def unpack(self, data: bytes) -> tuple[bytes, dict[str, Any]]:
+        """The image's bytes and the extra fields, from what the store read for a sample."""
+        return data, {}
+
+    def take(self, rows: np.ndarray) -> "Index":
+        labels = self.labels.take(rows) if isinstance(self.labels, Boxes) else self.labels[rows]
+        return replace(self, objects=self.objects.take(rows), labels=labels)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for the same files, wherever they lie. Saved states hold it, so it must never change."""
+        digest = hashlib.sha256(self.objects.keys.text)
+        digest.update(self.objects.sizes.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]

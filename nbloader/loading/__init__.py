@@ -1,0 +1,1 @@
+"""The dataset, the order, the workers and the Loader."""

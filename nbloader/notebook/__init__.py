@@ -1,0 +1,1 @@
+"""Magics, widgets and auto-wrap: the only importer of IPython and ipywidgets."""

@@ -1,0 +1,48 @@
+"""Progress of slow work: a bar by default, or whatever listens on this thread, such as a widget."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+#: Gets (what is being done, count so far, total). It cancels the work by raising.
+Listener = Callable[[str, int, int | None], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def reporting_to(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def progress(doing: str, total: int | None = None, unit: str = "files") -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each further count, on this thread. Quick work shows nothing."""
+    listener = _listener.get()
+    if listener is None and (bar_type := _bar_type()):
+        with bar_type(desc=doing, total=total, unit=f" {unit}", delay=_QUIET_SECONDS, leave=False) as bar:
+            yield bar.update
+        return
+
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if listener:
+            listener(doing, done, total)
+
+    yield advance
+
+
+def _bar_type() -> type | None:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:  # a local loader runs with torch, torchvision, NumPy and Pillow alone
+        return None
+    return tqdm

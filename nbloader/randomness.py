@@ -1,0 +1,76 @@
+"""Randomness computed from seeds and positions.
+
+Orders and splits must hold across releases, so they rest on SplitMix64 and on no library's stream.
+"""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_Bits = TypeVar("_Bits", int, np.ndarray)
+
+
+def _scramble(bits: _Bits) -> _Bits:
+    bits = (bits + _GOLDEN) & _MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    return bits ^ (bits >> 31)
+
+
+def mix(*numbers: int) -> int:
+    """One 64-bit seed from several numbers. Neighbouring inputs give unrelated seeds."""
+    bits = 0
+    for number in numbers:
+        bits = _scramble(bits ^ (number & _MASK))
+    return bits
+
+
+def permutation(count: int, seed: int) -> np.ndarray:
+    return np.argsort(_scramble(np.arange(count, dtype=np.uint64) ^ np.uint64(mix(seed))))
+
+
+class Draws:
+    """A private stream of random numbers, cheap enough to make one for each step of each sample."""
+
+    def __init__(self, seed: int) -> None:
+        self._bits = seed
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
+        self._bits = _scramble(self._bits)
+        return low + (high - low) * (self._bits >> 11) / 2**53
+
+    def below(self, stop: int) -> int:
+        return int(self.uniform() * stop)
+
+
+def seed_globals(seed: int) -> None:
+    """Seeds torch's CPU generator, NumPy's and `random`'s, each with a stream of its own."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(mix(seed, 1) >> 32)
+    random.seed(mix(seed, 2))
+
+
+_borrowing_globals = threading.RLock()
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seeds the global generators for a block and then restores them. Never starts CUDA."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with _borrowing_globals, torch.random.fork_rng(devices=gpus):
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        try:
+            seed_globals(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)

@@ -1,0 +1,1 @@
+"""Lists and reads bytes, from a folder or S3. Knows nothing of images."""

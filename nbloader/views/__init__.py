@@ -1,0 +1,1 @@
+"""Plain objects that draw themselves: the preview, the card and the reports."""
