@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nbloader.errors import SourceError, did_you_mean
 from nbloader.storage.listing import Listing, ObjectRef
 
 
@@ -16,6 +17,9 @@ class ReadStats:
     cache_hits: int = 0
     requests: int = 0  # sent to a server, retries included
     seconds: float = 0.0  # summed over reads, which overlap
+
+
+PAGE_NAMES = 1000
 
 
 class Page(NamedTuple):
@@ -63,6 +67,17 @@ class Store(ABC):
 
     def url(self, key: str) -> str:
         return f"{self.root}/{key}"
+
+    def suggest(self, name: str) -> str:
+        """A sentence, with a leading space, that names the file nearest to a missing one; or nothing."""
+        try:
+            return did_you_mean(name, self.browse().files)
+        except SourceError:
+            return ""
+
+    def cache_has_room(self, size: int) -> bool:
+        """Whether the disk cache would take this many more bytes."""
+        return False
 
     def describe_cache(self) -> str | None:
         """Where this store's disk cache is and how large, for the card."""

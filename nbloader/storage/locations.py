@@ -1,0 +1,76 @@
+"""One spelling for each source: an absolute path or s3://bucket/prefix, with no trailing slash."""
+
+import os
+import re
+from urllib.parse import parse_qs, unquote, unquote_plus, urlsplit
+from urllib.request import url2pathname
+
+from nbloader.errors import SourceError
+
+# One slash is what pathlib leaves of a URI.
+_S3_URI = re.compile(r"(?:s3[an]?:/+|arn:aws[\w-]*:s3:::)(?P<path>.*)", re.IGNORECASE | re.DOTALL)
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_OBJECT_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:express)?(?:[.-][\w-]+)*\.amazonaws\.com(?:\.cn)?")
+_CONSOLE_HOST = re.compile(r"(?:.+\.)?console\.(?:aws\.amazon\.com|amazonaws\.cn|amazonaws-us-gov\.com)")
+_CONSOLE_PATH = re.compile(r"/s3/(?:buckets|object)/(?P<path>.+)")
+_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
+
+
+def normalize_source(text: str) -> str:
+    text = text.strip()
+    if match := _S3_URI.fullmatch(text):
+        return _s3_uri(match["path"])
+    scheme = scheme_of(text)
+    if scheme in ("http", "https"):
+        return _s3_uri(_path_in_url(text))
+    if scheme == "file":
+        return os.path.abspath(url2pathname(urlsplit(text).path))
+    if scheme:
+        return f"{scheme}{text[len(scheme) :]}".rstrip("/")
+    if "\0" in text:
+        raise SourceError(f"{text!r} holds a null character, which no path can.")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def scheme_of(text: str) -> str:
+    """Empty for a local path."""
+    match = _SCHEME.match(text)
+    return match[1].lower() if match else ""
+
+
+def split_bucket(uri: str) -> tuple[str, str]:
+    """The bucket and the key or prefix of a normalised S3 URI."""
+    bucket, _, key = uri.removeprefix("s3://").partition("/")
+    return bucket, key
+
+
+def _s3_uri(path: str) -> str:
+    bucket, _, prefix = path.partition("/")
+    if "@" in bucket or ":" in path.rpartition("@")[0].partition("/")[0]:
+        raise SourceError(
+            "An S3 source cannot hold credentials or a port. Write s3://bucket/prefix, and use "
+            "aws_profile= or endpoint=."
+        )
+    if not _BUCKET.fullmatch(bucket):
+        problem = f"{bucket!r} is not a bucket's name" if bucket else "The source names no bucket"
+        raise SourceError(f"{problem}. Write s3://bucket/prefix.")
+    return f"s3://{bucket}/{prefix}".rstrip("/")
+
+
+def _path_in_url(text: str) -> str:
+    """bucket/prefix, from an object URL or the address of a page of the S3 console."""
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        raise SourceError("The source is not a valid URL. Write s3://bucket/prefix.") from None
+    host = url.hostname or ""
+    if _CONSOLE_HOST.fullmatch(host) and (match := _CONSOLE_PATH.fullmatch(url.path)):
+        prefix = parse_qs(url.query).get("prefix", [""])[0]
+        return f"{unquote(match['path']).rstrip('/')}/{prefix}"
+    if match := _OBJECT_HOST.fullmatch(host):
+        return f"{match['bucket'] or ''}{unquote_plus(url.path)}".lstrip("/")
+    # Only the host is repeated: the rest of a URL may hold a password or a signature.
+    raise SourceError(
+        f"{host} is not an address of Amazon S3. Write s3://bucket/prefix, with endpoint= for another "
+        "S3 server, or download the files to a folder."
+    )
