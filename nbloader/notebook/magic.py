@@ -1,0 +1,136 @@
+"""What a magic is: a function, its arguments and its flags. Parsing, help and completion follow from that."""
+
+import inspect
+import io
+import re
+import textwrap
+import tokenize
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import needs_local_scope, no_var_expand
+
+from nbloader import option_kinds as kinds
+from nbloader.errors import OptionError
+from nbloader.notebook import flags
+from nbloader.notebook.mistakes import short_errors
+from nbloader.spec import Option
+from nbloader.spelling import Namespace, evaluate
+
+#: Arguments that are Python, such as `loader` or `batch["x"][:4]`. A magic that takes one takes no other.
+EXPRESSIONS = ("NAME", "EXPR")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a magic."""
+
+    shell: InteractiveShell
+    arguments: list[Any]  # in order; for NAME and EXPR, the object
+    options: dict[str, Any]  # only the flags that were given, checked
+    expression: str = ""  # NAME or EXPR as it was typed
+    cell: str | None = None
+
+
+@dataclass(frozen=True)
+class Magic:
+    run: Callable[[Call], Any]
+    arguments: tuple[str, ...]
+    options: tuple[Option, ...]
+    takes_cell: bool
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__
+
+    @property
+    def usage(self) -> str:
+        return " ".join([f"%{self.name}", *self.arguments, *(["[flags]"] if self.options else [])])
+
+    @property
+    def takes_expression(self) -> bool:
+        return any(argument.strip("[]") in EXPRESSIONS for argument in self.arguments)
+
+    def register(self, shell: InteractiveShell) -> None:
+        @no_var_expand
+        @needs_local_scope
+        @short_errors
+        def run(line: str, cell: str | None = None, local_ns: Namespace | None = None) -> Any:
+            return self.run(self.parse(shell, line, cell, shell.user_ns | dict(local_ns or {})))
+
+        run.__doc__ = self.help()
+        shell.register_magic_function(run, "line_cell" if self.takes_cell else "line", self.name)
+
+    def unregister(self, shell: InteractiveShell) -> None:
+        for table in shell.magics_manager.magics.values():
+            table.pop(self.name, None)
+
+    def parse(self, shell: InteractiveShell, line: str, cell: str | None, namespace: Namespace) -> Call:
+        expression, line = _leading_expression(line) if self.takes_expression else ("", line)
+        arguments, options = flags.parse(line, self.options, namespace)
+        if self.takes_expression and arguments and not expression:
+            raise OptionError(f"Put {arguments[0]} before the flags: {self.usage}")
+        count = len(arguments) + bool(expression)
+        if count > len(self.arguments):
+            raise OptionError(_surplus(arguments[len(self.arguments) - count], self))
+        required = [argument for argument in self.arguments if not argument.startswith("[")]
+        if count < len(required):
+            raise OptionError(f"{required[count]} is missing: {self.usage}")
+        if expression:
+            arguments = [evaluate(expression, namespace)]
+        return Call(shell, arguments, options, expression, cell)
+
+    def help(self) -> str:
+        summary, _, rest = (inspect.getdoc(self.run) or "").partition("\n\n")
+        parts = [summary, f"    {self.usage}", rest]
+        for group in dict.fromkeys(option.group for option in self.options):
+            lines = [_help_line(option) for option in self.options if option.group == group]
+            parts.append("\n".join([f"{group} flags:", *lines]))
+        return "\n\n".join(filter(None, parts))
+
+
+def magic(
+    *arguments: str, options: Iterable[Option] = (), takes_cell: bool = False
+) -> Callable[[Callable[[Call], Any]], Magic]:
+    """Makes a function a magic of its own name, with its docstring as help. `[SOURCE]` may be left out."""
+    return lambda run: Magic(run, arguments, tuple(options), takes_cell)
+
+
+def signature(option: Option) -> str:
+    if isinstance(option.kind, kinds.Switch):
+        return ", ".join(flags.spellings([option]))
+    return option.flag
+
+
+def _help_line(option: Option) -> str:
+    words = f" Takes {option.kind.expects}." if option.kind.words else ""
+    is_plain = option.default is None or option.default is False
+    default = "" if is_plain else f" Default: {str(option.default).removeprefix('torch.')}."
+    text = textwrap.fill(
+        option.help + words + default, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+    )
+    return f"  {signature(option)}\n{text}"
+
+
+def _leading_expression(line: str) -> tuple[str, str]:
+    """The Python before the first flag or comment, and the rest of the line."""
+    end = len(line)
+    try:
+        for token in tokenize.generate_tokens(io.StringIO(line).readline):
+            at = token.start[1]
+            starts_flag = token.string == "-" and re.match(r"\s--[a-z]", f" {line}"[at:])
+            if starts_flag or token.type == tokenize.COMMENT:
+                end = at
+                break
+    except (tokenize.TokenError, SyntaxError):
+        pass  # evaluating it gives the better message
+    return line[:end].strip(), line[end:]
+
+
+def _surplus(word: Any, magic: Magic) -> str:
+    name, equals, value = str(word).partition("=")
+    if equals and name in (option.name for option in magic.options):
+        return f"Options are flags here: write --{name.replace('_', '-')} {value} in place of {word}."
+    return f"{str(word)!r} is one word too many for {magic.usage}. Put quotes around a value with spaces."

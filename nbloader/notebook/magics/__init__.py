@@ -1,0 +1,1 @@
+"""The magics, a file each. `extension.MAGICS` lists them."""

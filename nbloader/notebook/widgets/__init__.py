@@ -1,0 +1,1 @@
+"""The widgets, and the parts that they share. Core ipywidgets only."""
