@@ -1,0 +1,56 @@
+"""From a source and its options to the samples of each split."""
+
+import time
+
+import numpy as np
+
+from nbloader.index.files import Files
+from nbloader.index.folders import label_by_folders
+from nbloader.index.labelled import Labelled
+from nbloader.index.notes import counted
+from nbloader.index.samples import UNLABELLED, Index, Note
+from nbloader.index.selecting import Splits, select
+from nbloader.spec import SPLITS, LoaderSpec
+from nbloader.storage.opening import open_store
+
+
+def find_samples(spec: LoaderSpec) -> Splits:
+    """Every split of the source, in the order of SPLITS; `{None: index}` where it has none."""
+    store = open_store(spec.source, spec)
+    files = Files.of(store, store.list())
+    files.require_images()
+    if spec.labels == "none":
+        labelled = Labelled(files.images, np.full(len(files.images), UNLABELLED))
+    else:
+        labelled = label_by_folders(files, spec)
+    return select(_indexes(files, labelled), spec)
+
+
+def _indexes(files: Files, labelled: Labelled) -> Splits:
+    notes = (*labelled.notes, *_listing_notes(files, labelled))
+
+    def index_of(split: str | None, chosen: np.ndarray) -> Index:
+        rows = labelled.rows[chosen]
+        is_whole = len(rows) == len(files.listing) and (np.diff(rows) > 0).all()
+        objects = files.listing if is_whole else files.listing.take(rows)
+        labels = labelled.labels.take(chosen)
+        return Index(files.store, objects, labels, labelled.classes, split, notes)
+
+    if labelled.splits is None:
+        return {None: index_of(None, np.arange(len(labelled.rows)))}
+    members = {split: np.flatnonzero(labelled.splits == number) for number, split in enumerate(SPLITS)}
+    return {split: index_of(split, chosen) for split, chosen in members.items() if len(chosen)}
+
+
+def _listing_notes(files: Files, labelled: Labelled) -> list[Note]:
+    notes = []
+    ignored = np.ones(len(files.listing), bool)
+    ignored[files.images] = ignored[labelled.read] = False
+    if ignored.any():
+        keys = files.keys(np.flatnonzero(ignored))
+        notes.append(Note(f"Ignored {counted(len(keys), 'hidden or non-image file')}.", keys))
+    if files.listing.saved_at is not None:
+        minutes = max(int(time.time() - files.listing.saved_at) // 60, 0)
+        age = counted(minutes, "minute") if minutes < 120 else counted(minutes // 60, "hour")
+        notes.append(Note(f"Used the listing saved {age} ago. refresh=True lists again."))
+    return notes
