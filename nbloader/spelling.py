@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,6 +35,12 @@ def to_code(spec: LoaderSpec, split_of_many: str | None = None) -> str:
     if split_of_many:
         return f'nbloader.load_splits({arguments})["{split_of_many}"]'
     return f"nbloader.load({arguments})"
+
+
+def variables_for(splits: Collection[str | None], name: str) -> dict[str, str | None]:
+    """The variables that a load binds, each with its split. The plain name is the training loader."""
+    main = "train" if "train" in splits else next(iter(splits))
+    return {name: main} | ({f"{split}_{name}": split for split in splits} if len(splits) > 1 else {})
 
 
 def from_text(option: Option, text: str, namespace: Namespace) -> Any:

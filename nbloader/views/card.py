@@ -1,0 +1,128 @@
+"""The summary that a load shows: what was found, what a batch holds, and how it is made."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbloader.errors import BatchError
+from nbloader.index.boxes import Boxes
+from nbloader.index.samples import Index, Note
+from nbloader.spelling import variables_for
+from nbloader.views import markup
+from nbloader.views.shapes import shapes
+from nbloader.views.wording import byte_size, counted, printable
+
+if TYPE_CHECKING:
+    from nbloader.loading.loader import Loader
+
+_CLASSES_IN_VIEW = 12
+_CLASSES_FOLDED = 240
+_ITEMS_IN_TEXT = 3
+_TRIAL_SAMPLES = 2
+
+
+class Card:
+    """Reads the loaders once, when made, and does not keep them alive. `name` is their variable's."""
+
+    def __init__(self, loaders: Mapping[str | None, "Loader"], name: str | None = None) -> None:
+        indexes = [loader.dataset.index for loader in loaders.values()]
+        main = loaders.get("train", next(iter(loaders.values())))
+        self.source = indexes[0].store.root
+        self.count = sum(map(len, indexes))
+        self.bytes = sum(int(index.objects.sizes.sum()) for index in indexes)
+        self.classes = _class_counts(indexes)
+        self.notes = list({note.text: note for index in indexes for note in index.notes}.values())
+        self._labels = _about_labels(indexes[0], self.classes)
+        self._facts = {"Splits" if len(loaders) > 1 else "Loader": _about_splits(loaders, name)}
+        try:
+            self._facts["Batch"] = [_about_batch(main)]
+        except BatchError as error:  # the dataset is still of use, and the transform can be changed
+            self.notes.append(Note(str(error), warning=True))
+        self._facts |= _about_steps(main) | {"Cache": main.describe_caches() or ["off"]}
+
+    def __repr__(self) -> str:
+        facts = dict(self._facts)
+        if self.classes:
+            first = [f"{name} {count:,}" for name, count in self.classes[:_CLASSES_IN_VIEW]]
+            more = len(self.classes) - len(first)
+            facts = {"Classes": [", ".join(first) + (f" and {more:,} more" if more else "")]} | facts
+        lines = [f"{self.source}: {', '.join(self._totals())}"]
+        for name, values in facts.items():
+            lines += [f"  {name if at == 0 else '':<8} {value}" for at, value in enumerate(values)]
+        for note in self.notes:
+            items = [note.items[at] for at in range(min(len(note.items), _ITEMS_IN_TEXT))]
+            listed = f" ({', '.join(items)}{', ...' * (len(note.items) > len(items))})" if items else ""
+            lines.append(f"  {'Warning' if note.warning else 'Note':<8} {note.text}{listed}")
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        rows = [("Classes", self._class_bars())] if self.classes else []
+        for name, values in self._facts.items():
+            show = markup.code if name == "Batch" else str
+            rows.append((name, markup.join(*(markup.tag("div", show(value)) for value in values))))
+        notes = [
+            markup.note(note.text, note.items, markup.WARNING if note.warning else markup.NEUTRAL)
+            for note in self.notes
+        ]
+        return str(markup.panel(markup.heading(self.source, *self._totals()), markup.facts(rows), *notes))
+
+    def _totals(self) -> list[str]:
+        return [counted(self.count, "image"), byte_size(self.bytes), self._labels]
+
+    def _class_bars(self) -> markup.Html:
+        rows = [(name, count, f"{count:,}") for name, count in self.classes[:_CLASSES_FOLDED]]
+        most = max(count for _, count in self.classes)
+        first, rest = markup.bars(rows[:_CLASSES_IN_VIEW], most), rows[_CLASSES_IN_VIEW:]
+        if not rest:
+            return first
+        unlisted = len(self.classes) - len(rows)
+        end = markup.muted(f"and {unlisted:,} more, in dataset.classes") if unlisted else ""
+        summary = f"{len(self.classes) - _CLASSES_IN_VIEW:,} more"
+        return markup.join(first, markup.folded(summary, markup.bars(rest, most), end))
+
+
+def _class_counts(indexes: list[Index]) -> list[tuple[str, int]]:
+    """Each class with its number of images, or of boxes, over all splits."""
+    classes, has_boxes = indexes[0].classes, isinstance(indexes[0].labels, Boxes)
+    counts = np.zeros(len(classes), np.int64)
+    for index in indexes:
+        labels = index.labels.labels if isinstance(index.labels, Boxes) else index.labels
+        if labels.dtype.kind != "i":
+            return []
+        counts += np.bincount(labels[labels >= 0], minlength=len(classes))
+    return list(zip(classes, counts.tolist(), strict=True))[has_boxes:]
+
+
+def _about_labels(index: Index, classes: list[tuple[str, int]]) -> str:
+    about = counted(len(classes), "class", "classes")
+    if isinstance(index.labels, Boxes):
+        return f"{counted(sum(count for _, count in classes), 'box', 'boxes')} in {about}"
+    if index.labels.dtype.kind == "f":
+        return counted(int(np.prod(index.labels.shape[1:])), "float target")
+    return about if classes else "no labels"
+
+
+def _about_splits(loaders: Mapping[str | None, "Loader"], name: str | None) -> list[str]:
+    lines = []
+    for split, loader in loaders.items():
+        variables = (
+            [each for each, its in variables_for(loaders, name).items() if its == split] if name else []
+        )
+        called = " = ".join(variables) or split
+        sizes = f"{counted(len(loader.dataset), 'image')} in {counted(len(loader), 'batch', 'batches')}"
+        lines.append(f"{called}: {sizes}" if called else sizes)
+    return lines
+
+
+def _about_batch(loader: Any) -> str:
+    size = min(loader.spec.batch_size, len(loader.dataset))
+    # A few samples tell the shapes, unless the user's own code makes the batch.
+    tried = size if loader.spec.collate_fn or loader.spec.batch_transform else min(size, _TRIAL_SAMPLES)
+    return shapes(loader.sample_batch(tried), stretch=(tried, size))
+
+
+def _about_steps(loader: "Loader") -> dict[str, list[str]]:
+    pipeline = loader.dataset.pipeline
+    steps = {"Fused": pipeline.fused, "Unfused": pipeline.unfused}
+    return {name: [" → ".join(names)] for name, names in steps.items() if names}

@@ -1,0 +1,16 @@
+"""Numbers and users' names as text, the same in every view."""
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def byte_size(count: float) -> str:
+    from tqdm import tqdm
+
+    return tqdm.format_sizeof(count, "B") if count >= 1000 else f"{count:.0f}B"
+
+
+def printable(text: object) -> str:
+    """A name can hold line breaks, terminal codes and bytes that are no Unicode. They become escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
