@@ -4,8 +4,14 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbloader.notebook import autowrap, completion
 from nbloader.notebook.magic import Magic
+from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
+from nbloader.notebook.magics.preview import preview
 
-MAGICS: tuple[Magic, ...] = ()
+MAGICS: tuple[Magic, ...] = (
+    load_s3_dataset,
+    load_dataset,
+    preview,
+)
 
 
 def load(shell: InteractiveShell) -> None:

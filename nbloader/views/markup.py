@@ -1,7 +1,7 @@
 """Pieces of HTML for cards and reports.
 
-Every function escapes the text that it is given, unless that is `Html` already. Styles are inline, since front
-ends strip style sheets from saved output, and colours come from the page's own, so they suit any theme.
+Every function escapes the text that it is given, unless that is `Html` already. Styles are inline, since
+front ends strip style sheets from saved output, and colours come from the page's own, so they suit any theme.
 """
 
 import base64

@@ -1,0 +1,75 @@
+"""`%load_s3_dataset` and `%load_dataset`."""
+
+from IPython.display import display
+
+from nbloader import option_kinds as kinds
+from nbloader.notebook.binding import bind, check_name
+from nbloader.notebook.flags import flag
+from nbloader.notebook.magic import Call, magic
+from nbloader.spec import OPTIONS, LoaderSpec
+from nbloader.spelling import DEFAULT_NAME
+
+_FLAGS = (
+    flag("name", DEFAULT_NAME, kinds.Text(), "The loader's variable. Splits are train_NAME and so on."),
+    flag("preview", True, kinds.Switch(), "Show some images below the card."),
+    flag("ui", False, kinds.Switch(), "Open the builder, filled in from the other flags."),
+    *OPTIONS.values(),
+)
+
+
+@magic("[URI]", options=_FLAGS)
+def load_s3_dataset(call: Call) -> None:
+    """Builds a PyTorch loader on the images below an S3 prefix, and binds it to `loader`.
+
+    It shows what was found and a preview. With splits it binds train_loader, val_loader and test_loader.
+    With no URI it opens the builder.
+
+    Examples:
+      %load_s3_dataset s3://bucket/clothes/ --batch-size 32
+      %load_s3_dataset s3://{bucket}/photos --val-fraction 0.2 --transform my_transform
+      %load_s3_dataset "s3://bucket/my photos" --labels labels.csv --name photos
+    """
+    _load(call)
+
+
+@magic("[SOURCE]", options=_FLAGS)
+def load_dataset(call: Call) -> None:
+    """Builds a PyTorch loader on the images in a folder or below an S3 prefix, and binds it to `loader`.
+
+    It shows what was found and a preview. With splits it binds train_loader, val_loader and test_loader.
+    With no source it opens the builder.
+
+    Examples:
+      %load_dataset ~/data/clothes --batch-size 32
+      %load_dataset $folder --val-fraction 0.2 --transform my_transform
+      %load_dataset "my photos" --fields pixel_values=image,labels=label --no-preview
+    """
+    _load(call)
+
+
+def _load(call: Call) -> None:
+    options = dict(call.options)
+    name, with_preview = options.pop("name", DEFAULT_NAME), options.pop("preview", True)
+    check_name(name)
+    if options.pop("ui", False) or not call.arguments:
+        from nbloader.notebook.widgets.builder import open_builder
+
+        source = LoaderSpec(call.arguments[0]).source if call.arguments else None
+        open_builder(call.shell, source, options, name)
+        return
+
+    from nbloader.build import build_loaders
+    from nbloader.views.card import Card
+    from nbloader.views.preview import preview
+
+    loaders = build_loaders(LoaderSpec.of(call.arguments[0], options))
+    try:
+        views: list[object] = [Card(loaders, name)]
+        if with_preview:
+            views.append(preview(loaders.get("train", next(iter(loaders.values())))))
+    except BaseException:
+        for loader in loaders.values():  # the kernel keeps the traceback, and so the loaders
+            loader.close()
+        raise
+    display(*views)
+    bind(call.shell, loaders, name)

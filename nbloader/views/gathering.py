@@ -1,0 +1,180 @@
+"""Takes samples to show from a loader, a dataset or a batch, without moving an epoch or a position."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
+
+from nbloader.errors import BatchError, DecodeError, OptionError
+from nbloader.imaging.steps import normalization_of
+from nbloader.loading.dataset import ours
+from nbloader.randomness import Draws, mix, seeded_globals
+from nbloader.views.entries import Entry, entries_in
+from nbloader.views.scaling import Normalization
+from nbloader.views.shapes import shapes
+
+_ORIGINAL_SIDE = 256
+_MOST_VIEWS = 16
+_TRANSFORM_NAMES = ("transform", "transforms")
+
+
+@dataclass
+class Gathered:
+    groups: list[list[Entry]]  # the tiles that belong side by side
+    classes: Sequence[str] = ()
+    normalization: Normalization | None = None
+    remarks: list[str] = field(default_factory=list)
+
+
+def gather(obj: Any, count: int, variants: int) -> Gathered:
+    with seeded_globals(0):
+        if own := ours(obj):
+            return _from_our_dataset(obj, *own, count, variants)
+        if isinstance(obj, Iterator):
+            raise OptionError("An iterator would lose what a preview takes. Preview its loader, or next(it).")
+        if isinstance(obj, DataLoader):
+            collate = (
+                None if obj.collate_fn is default_collate or obj.batch_sampler is None else obj.collate_fn
+            )
+            return _from_dataset(obj.dataset, collate, count, variants)
+        if not _is_data(obj):
+            return _from_dataset(obj, None, count, variants)
+        if variants > 1:
+            raise OptionError("variants needs a loader or a dataset: a batch is augmented already.")
+        return Gathered([[entry] for entry in _entries(obj, count)])
+
+
+def spread_rows(length: int, count: int) -> list[int]:
+    """A row from each of `count` equal stretches, so that data sorted by class show every class."""
+    if length <= count:
+        return list(range(length))
+    draws, edges = Draws(length), [at * length // count for at in range(count + 1)]
+    return [0, *(edges[at] + draws.below(edges[at + 1] - edges[at]) for at in range(1, count))]
+
+
+def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: int) -> Gathered:
+    gathered = Gathered([], dataset.classes, normalization_of(dataset.transform))
+    spec = getattr(obj, "spec", None)
+    if isinstance(obj, DataLoader) and spec and spec.batch_transform:
+        if variants == 1 and spec.device in ("auto", "cpu"):
+            batch = obj.sample_batch(min(max(count, spec.batch_size), len(dataset)))
+            gathered.groups = [[entry] for entry in _entries(batch, count)]
+            gathered.normalization = normalization_of(spec.batch_transform) or gathered.normalization
+            return gathered
+        gathered.remarks.append("Shown before batch_transform.")
+
+    rows = [int(rows[at]) for at in spread_rows(len(rows), count)]
+    for row, picture in zip(rows, dataset.pictures(rows), strict=True):
+        try:
+            gathered.groups.append(_our_variants(dataset, row, picture, variants))
+        except DecodeError:
+            if dataset.spec.on_error != "skip":
+                raise
+            gathered.remarks.append(f"Skipped {dataset.index.key(row)}, which does not decode.")
+    return gathered
+
+
+def _our_variants(dataset: Any, row: int, picture: Any, variants: int) -> list[Entry]:
+    key, group = dataset.index.key(row), []
+    picture.keep = variants > 1
+    if variants > 1:
+        original, target = picture.thumbnail(_ORIGINAL_SIDE), dataset.target(row, picture)
+        if isinstance(target, Mapping):
+            target = {**target, "boxes": np.asarray(target["boxes"]) * original.width / picture.size[0]}
+        group.append(Entry(original, target, key, is_original=True))
+    for variant in range(variants):
+        seed = mix(dataset.spec.seed or 0, row, variant)
+        image, target = dataset.pipeline.run(picture, seed, dataset.target(row, picture))
+        group += [entry._replace(label=target, key=key) for entry in _entries(image, _MOST_VIEWS)]
+    return group
+
+
+def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int, variants: int) -> Gathered:
+    layers = list(_layers(dataset))
+    classes = next((layer.classes for layer in layers if hasattr(layer, "classes")), None)
+    transforms = [getattr(layer, name, None) for layer in layers for name in _TRANSFORM_NAMES]
+    normalization = next(filter(None, map(normalization_of, filter(None, transforms))), None)
+    gathered = Gathered([], [] if classes is None else list(classes), normalization)
+
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        if variants > 1:
+            raise OptionError(
+                "variants needs a dataset that can be indexed, to draw a sample more than once."
+            )
+        samples = list(islice(copy.copy(dataset), count))  # a copy, in case it keeps its position
+    elif variants == 1:
+        length = len(dataset) if hasattr(dataset, "__len__") else count
+        samples = [dataset[row] for row in spread_rows(length, count)]
+    else:
+        gathered.groups = [
+            _variants(dataset, row, collate, variants) for row in spread_rows(len(dataset), count)
+        ]
+        if gathered.groups and not gathered.groups[0][0].is_original:
+            gathered.remarks.append("No originals: the dataset has no transform attribute to look behind.")
+        return gathered
+    if samples and collate:
+        gathered.groups = [[entry] for entry in _entries(collate(samples), count)]
+    else:
+        gathered.groups = [[entry] for sample in samples for entry in _entries(sample, count)]
+    return gathered
+
+
+def _variants(dataset: Any, row: int, collate: Callable[[Any], Any] | None, variants: int) -> list[Entry]:
+    originals: list[Any] = []
+    watched = _watching(dataset, originals)
+    samples = [watched[row] for _ in range(variants)]
+    drawn = [
+        entry for each in samples for entry in _entries(collate([each]) if collate else each, _MOST_VIEWS)
+    ]
+    first = entries_in(originals[:1], 1)[:1]
+    label = None if isinstance(drawn[0].label, Mapping) else drawn[0].label
+    return [drawn[0]._replace(image=entry.image, label=label, is_original=True) for entry in first] + drawn
+
+
+def _watching(dataset: Any, originals: list[Any]) -> Any:
+    """A copy of the dataset that notes what its transform is given."""
+
+    def noting(transform: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            originals.append(copy.deepcopy(args[0] if args else kwargs.get("image")))
+            return transform(*args, **kwargs)
+
+        return run
+
+    dataset = copy.copy(dataset)
+    for name, value in list(getattr(dataset, "__dict__", {}).items()):
+        if name in _TRANSFORM_NAMES and callable(value):
+            vars(dataset)[name] = noting(value)
+        elif isinstance(dataset, Subset) and name == "dataset":
+            dataset.dataset = _watching(value, originals)
+        elif isinstance(dataset, ConcatDataset) and name == "datasets":
+            dataset.datasets = [_watching(part, originals) for part in value]
+    return dataset
+
+
+def _layers(dataset: Any) -> Iterator[Any]:
+    """The dataset and those that it wraps, from the outside in."""
+    yield dataset
+    inner = [getattr(dataset, name, None) for name in ("dataset", "subset")]
+    for each in dataset.datasets[:1] if isinstance(dataset, ConcatDataset) else inner:
+        if each is not None and each is not dataset:
+            yield from _layers(each)
+
+
+def _is_data(obj: Any) -> bool:
+    """As against something that gives data when indexed or iterated."""
+    is_plain = isinstance(obj, list | tuple | Mapping | str | bytes) or hasattr(obj, "__array__")
+    return is_plain or not (hasattr(obj, "__getitem__") or isinstance(obj, Iterable))
+
+
+def _entries(value: Any, most: int) -> list[Entry]:
+    if found := entries_in(value, most):
+        return found
+    raise BatchError(
+        f"There is no image in {shapes(value):.200}. "
+        "A preview takes a loader, a dataset, a batch, a PIL image, or a tensor or array of pixels."
+    )
