@@ -4,13 +4,14 @@ import ast
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from nbloader import option_kinds as kinds
-from nbloader.errors import OptionError, did_you_mean
+from nbloader.errors import NbloaderError, OptionError, did_you_mean
 from nbloader.spec import FIELDS, OPTIONS, LoaderSpec, Option
 
 Namespace = dict[str, Any]
@@ -79,13 +80,17 @@ def evaluate(expression: str, namespace: Namespace, also_known: tuple[str, ...] 
     """The value of what the user typed. A failure is their mistake, so it gets a short message."""
     try:
         return eval(expression.strip(), namespace)
-    except NameError as error:
+    except Exception as error:
+        if isinstance(error, NbloaderError) or len(list(traceback.walk_tb(error.__traceback__))) > 2:
+            raise  # from code that the expression called, whose traceback is worth seeing
+        if isinstance(error, SyntaxError):
+            raise OptionError(f"{expression!r} is not a variable's name or a Python expression.") from None
+        if not isinstance(error, NameError):
+            raise OptionError(f"{expression.strip()} fails with {type(error).__name__}: {error}") from None
         names = [*also_known, *(name for name in namespace if not name.startswith("_"))]
         fix = did_you_mean(error.name or "", names) or " Run the cell that defines it first."
         known = f" or preset ({', '.join(also_known)})" if also_known else ""
         raise OptionError(f"There is no variable{known} named {error.name!r}.{fix}") from None
-    except SyntaxError:
-        raise OptionError(f"{expression!r} is not a variable's name or a Python expression.") from None
 
 
 def quoted(text: str) -> str | None:

@@ -26,6 +26,8 @@ def install(shell: Any, magics: Iterable[Magic]) -> None:
         if not call or call[1] not in by_name:
             return {"completions": []}
         fragment, matches = complete(by_name[call[1]], call[2], shell.user_ns)
+        if not matches and by_name[call[1]].takes_expression:
+            return {"completions": []}  # Python's own completion takes over
         found = [SimpleCompletion(text, type="param" if text[:2] == "--" else "path") for text in matches]
         return {"completions": found, "matched_fragment": fragment, "suppress": True}
 

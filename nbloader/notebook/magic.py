@@ -78,6 +78,10 @@ class Magic:
         required = [argument for argument in self.arguments if not argument.startswith("[")]
         if count < len(required):
             raise OptionError(f"{required[count]} is missing: {self.usage}")
+        if expansion := re.fullmatch(r"\$([\w.]+)|\{([\w.]+)\}", expression):
+            expression = expansion[1] or expansion[2]
+            value = evaluate(expression, namespace)
+            expression = value if isinstance(value, str) else expression  # a variable that holds a name
         if expression:
             arguments = [evaluate(expression, namespace)]
         return Call(shell, arguments, options, expression, cell)

@@ -7,11 +7,30 @@ import numpy as np
 import torch
 
 from nbloader.index.samples import UNLABELLED
+from nbloader.views.lettering import can_draw
 from nbloader.views.tiles import Tile, with_boxes
 from nbloader.views.wording import counted
 
 _MOST_NUMBERS = 3
 _LEAST_SHARE = 0.05  # of a soft label: label smoothing gives every class a little
+
+
+class LegibleNames(Sequence[str]):
+    """Class names for drawing. One that no installed font has is its number, and `legend` says which."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self.legend: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._classes)
+
+    def __getitem__(self, number: Any) -> Any:
+        name = str(self._classes[number])
+        if can_draw(name):
+            return name
+        self.legend[f"class {number}"] = name
+        return f"class {number}"
 
 
 def labelled_tile(pixels: np.ndarray, label: Any, classes: Sequence[str], side: int, key: str = "") -> Tile:
@@ -34,11 +53,10 @@ def title(label: Any, classes: Sequence[str]) -> str:
     if len(numbers) == 1 and isinstance(number := numbers[0], int):
         return "" if number == UNLABELLED else str(classes[number] if 0 <= number < len(classes) else number)
     if len(numbers) == len(classes) > 1 and all(0 <= number <= 1 for number in numbers):
-        shares = sorted(zip(numbers, map(str, classes), strict=True), key=lambda share: -share[0])
-        return " + ".join(name for share, name in shares[:_MOST_NUMBERS] if share >= _LEAST_SHARE)
-    return ", ".join(f"{number:.4g}" for number in numbers[:_MOST_NUMBERS]) + ", …" * (
-        len(numbers) > _MOST_NUMBERS
-    )
+        largest = sorted(range(len(numbers)), key=lambda at: -numbers[at])[:_MOST_NUMBERS]
+        return " + ".join(str(classes[at]) for at in largest if numbers[at] >= _LEAST_SHARE)
+    first = [f"{number:.4g}" for number in numbers[:_MOST_NUMBERS]]
+    return ", ".join(first + ["…"] * (len(numbers) > _MOST_NUMBERS))
 
 
 def _corners(boxes: Any) -> np.ndarray:

@@ -16,7 +16,10 @@ LINE_HEIGHT = 17
 @lru_cache(maxsize=512)
 def line_mask(text: str, width: int) -> Image.Image:
     """The text, cut short with an ellipsis where it is wider than `width`."""
-    text, font = _drawable(unicodedata.normalize("NFC", printable(text[:300])))
+    text = _plain(text)
+    if not can_draw(text):
+        text = ascii(text)[1:-1]  # escapes at least tell names apart, as empty boxes do not
+    font = _font(_font_for(text))
     if (length := font.getlength(text)) > width:
         text = text[: int(len(text) * width / length) + 1] + "…"
         while len(text) > 1 and font.getlength(text) > width:
@@ -26,11 +29,17 @@ def line_mask(text: str, width: int) -> Image.Image:
     return mask
 
 
-def _drawable(text: str) -> tuple[str, ImageFont.FreeTypeFont]:
-    """The text with a font that has its letters. Where none has, escapes at least tell names apart."""
+def can_draw(text: str) -> bool:
+    return _font_for(_plain(text)) is not None
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", printable(text[:300]))
+
+
+def _font_for(text: str) -> str | None:
     rare = frozenset(letter for letter in text if ord(letter) > 0x17F)
-    path = _font_with(rare) if rare else _usual_font()
-    return (text, _font(path)) if path else (ascii(text)[1:-1], _font(_usual_font()))
+    return _font_with(rare) if rare else _usual_font()
 
 
 @cache

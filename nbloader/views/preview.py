@@ -12,8 +12,8 @@ import numpy as np
 from nbloader import option_kinds as kinds
 from nbloader.errors import BatchError, OptionError
 from nbloader.spec import Option
-from nbloader.views import scaling, tiles
-from nbloader.views.labelling import labelled_tile
+from nbloader.views import markup, scaling, tiles
+from nbloader.views.labelling import LegibleNames, labelled_tile
 from nbloader.views.wording import counted, printable
 
 if TYPE_CHECKING:
@@ -43,7 +43,10 @@ _LARGEST_KEPT = 1024
 class Preview:
     """A sheet of images. `images` are its tiles, HWC uint8 RGB, and `titles` the text below each."""
 
-    def __init__(self, shown: Sequence[tiles.Tile], columns: int, side: int, caption: str) -> None:
+    def __init__(
+        self, shown: Sequence[tiles.Tile], columns: int, side: int, caption: str, legend: dict[str, str]
+    ) -> None:
+        self._legend = [f"{number}: {name}" for number, name in legend.items()]
         self.images = [tile.image for tile in shown]
         self.titles = [tile.title for tile in shown]
         self.caption = caption
@@ -61,10 +64,15 @@ class Preview:
     def _repr_png_(self) -> bytes:
         return self.png
 
+    def _repr_html_(self) -> str | None:
+        """Only where the picture could not spell a class's name, as a browser has fonts of its own."""
+        names = markup.tag("div", " · ".join(self._legend))
+        return str(markup.block(markup.picture(self.png), names)) if self._legend else None
+
     def __repr__(self) -> str:
         titles = ", ".join(dict.fromkeys(filter(None, self.titles)))
         about = counted(len(self.images), "image") + (f" ({titles:.300})" if titles else "")
-        return printable(f"Preview of {about}. {self.caption}".strip())
+        return printable(" ".join([f"Preview of {about}.", self.caption, *self._legend]).strip())
 
 
 def preview(
@@ -92,18 +100,18 @@ def preview(
     augmented = [each for each, entry in zip(values, entries, strict=True) if not entry.is_original]
     scale = _scaling(normalize, gathered, augmented)
     columns, side = _layout(gathered, has_boxes=any(isinstance(entry.label, dict) for entry in entries))
-    shown = []
+    shown, classes = [], LegibleNames(gathered.classes)
     for entry, each in zip(entries, values, strict=True):
         pixels = (scaling.guessed([each]) if entry.is_original else scale).colours(each)
         pixels = np.array(pixels[:, :, ::-1] if channels == "bgr" else pixels, order="C")
-        tile = labelled_tile(pixels, entry.label, gathered.classes, side, entry.key)
+        tile = labelled_tile(pixels, entry.label, classes, side, entry.key)
         if max(tile.image.shape) > _LARGEST_KEPT:
             tile = tile._replace(image=np.asarray(tiles.fitted(tile.image, _LARGEST_KEPT)))
         shown.append(
             tile._replace(title=f"original: {tile.title}".rstrip(": ")) if entry.is_original else tile
         )
     remarks = [scale.caption, "Read as BGR." * (channels == "bgr"), *gathered.remarks[:3]]
-    return Preview(shown, columns, side, " ".join(filter(None, remarks)))
+    return Preview(shown, columns, side, " ".join(filter(None, remarks)), classes.legend)
 
 
 def _scaling(normalize: Any, gathered: Gathered, images: list[np.ndarray]) -> scaling.Scaling:
