@@ -1,0 +1,61 @@
+# Each target sets up what it needs: packages in .venv, programs in .tools.
+PYTHON ?= python3
+TURBOJPEG = $(shell ls .tools/lib/libturbojpeg.so.0 .tools/lib/libturbojpeg.0.dylib 2>/dev/null)
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+ifdef SOURCE
+export NBLOADER_DEMO_SOURCE := $(value SOURCE)
+endif
+ifdef PHOTOS
+export NBLOADER_TEST_PHOTOS := $(value PHOTOS)
+endif
+RUN = $(if $(TURBOJPEG),NBLOADER_TURBOJPEG="$${NBLOADER_TURBOJPEG:-$(CURDIR)/$(TURBOJPEG)}") .venv/bin/python
+
+.PHONY: help demo lab test lint quick bench soak tools
+
+help:
+	@echo "make demo [SOURCE=...]            train on drawn shapes in a local S3 server, or on a folder or prefix"
+	@echo "make lab [SOURCE=...]             open that notebook in JupyterLab"
+	@echo "make test                         ruff, mypy, import-linter and every test"
+	@echo "make quick                        ruff and the tests that take seconds"
+	@echo "make bench PHOTOS=... [CASES=...] the benchmarks, on a folder of JPEG photos in class folders"
+	@echo "make soak                         a long run through network faults"
+
+demo: .venv/has-demo
+	$(RUN) -m demo
+
+lab: .venv/has-demo
+	$(RUN) -m jupyterlab notebooks/quickstart.ipynb
+
+test: lint tools
+	$(RUN) -m pytest -n 2 --dist loadfile
+
+lint: .venv/has-test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+quick: .venv/has-test tools
+	.venv/bin/ruff check .
+	$(RUN) -m pytest -n 2 --dist loadfile -q -m "not slow"
+
+bench: .venv/has-test .venv/has-bench tools
+	$(RUN) -m benchmarks $(CASES)
+
+soak: .venv/has-test tools
+	$(RUN) -m benchmarks.soak
+
+# Without them, tests use moto for S3, and JPEGs are decoded whole.
+tools:
+	@test -x .tools/bin/minio \
+	|| { command -v micromamba >/dev/null \
+	     && micromamba create -y -p "$(CURDIR)/.tools" -c conda-forge minio-server 'libjpeg-turbo>=3'; } \
+	|| echo "MinIO and libjpeg-turbo 3 are not installed, as that takes micromamba. Going on without them."
+
+.venv/has-%: pyproject.toml | .venv/bin/pip
+	.venv/bin/python -m pip install -e '.[$*]'
+	@touch $@
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
