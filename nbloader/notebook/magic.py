@@ -108,13 +108,16 @@ def signature(option: Option) -> str:
     return option.flag
 
 
+def meaning(option: Option) -> str:
+    """Its help, and the words that it takes where the help does not name them all."""
+    is_told = all(word in option.help or word == option.default for word in option.kind.words)
+    return option.help if is_told else f"{option.help} Choices: {', '.join(option.kind.words)}."
+
+
 def _help_line(option: Option) -> str:
-    words = f" Takes {option.kind.expects}." if option.kind.words else ""
     is_plain = option.default is None or option.default is False
     default = "" if is_plain else f" Default: {str(option.default).removeprefix('torch.')}."
-    text = textwrap.fill(
-        option.help + words + default, 100, initial_indent=" " * 6, subsequent_indent=" " * 6
-    )
+    text = textwrap.fill(meaning(option) + default, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return f"  {signature(option)}\n{text}"
 
 

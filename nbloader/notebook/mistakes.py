@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from nbloader.errors import NbloaderError, TransformError
+from nbloader.imaging.failures import UserCodeError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,7 +32,8 @@ def short_errors(magic: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
 def users_traceback(error: BaseException) -> list[str]:
     """Where the user's own code failed, without our frames. Empty for any other error."""
     cause = error.__cause__
-    if not isinstance(error, TransformError) or cause is None:
+    # A UserCodeError's message holds its traceback already.
+    if not isinstance(error, TransformError) or isinstance(error, UserCodeError) or cause is None:
         return []
     frames = traceback.extract_tb(cause.__traceback__)
     theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)]

@@ -59,7 +59,7 @@ def _rows(values: _Array) -> Any:
 
 
 def _unstacked(values: _Array) -> Iterator[_Array]:
-    if is_stack(values):
+    if values.ndim > 3:  # frames or crops
         for each in values:
             yield from _unstacked(each)
     else:

@@ -29,7 +29,7 @@ OPTIONS = tuple(
             "normalize",
             "auto",
             kinds.Normalization(("auto", "imagenet", "none")),
-            "The normalisation to undo. auto reads it from the dataset's transform.",
+            "What to undo: imagenet, none or (mean, std). auto reads it from the dataset's transform.",
         ),
     ]
 )

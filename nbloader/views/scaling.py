@@ -44,7 +44,9 @@ _GUESSES = (
 
 
 def undoing(normalization: Normalization) -> Scaling:
-    return Scaling(*normalization, "Normalisation undone.")
+    white = 255 if max(normalization[0]) > 1 else 1  # such a mean is on the scale of bytes
+    mean, std = ([value / white for value in part] for part in normalization)
+    return Scaling(mean, std, "Normalisation undone.")
 
 
 def guessed(images: Sequence[np.ndarray]) -> Scaling:

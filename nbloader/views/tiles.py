@@ -14,7 +14,7 @@ SIDE = 112
 GAP = 6
 _LEAST_WIDTH = 320
 # The sheet has a ground of its own, so that its text is legible on a page of any colour.
-_GROUND, _TITLE, _CAPTION = (38, 41, 46), (232, 234, 237), (168, 174, 182)
+GROUND, INK, _CAPTION = (38, 41, 46), (232, 234, 237), (168, 174, 182)
 _BOX_COLOURS = ("#ffd43b", "#4dd0e1", "#ff8a80", "#9be15d", "#d0a9ff", "#ffa94d", "#8ab4ff", "#f8a5d8")
 
 
@@ -31,14 +31,14 @@ def sheet(tiles: Sequence[Tile], columns: int, side: int = SIDE, caption: str = 
     width = max(columns * step_x + GAP, _LEAST_WIDTH * bool(caption))
     bottom = -(-len(tiles) // columns) * step_y + GAP
     lines = textwrap.wrap(caption, width // 7)
-    page = Image.new("RGB", (width, bottom + len(lines) * LINE_HEIGHT + GAP * bool(lines)), _GROUND)
+    page = Image.new("RGB", (width, bottom + len(lines) * LINE_HEIGHT + GAP * bool(lines)), GROUND)
     for number, tile in enumerate(tiles):
         left, top = GAP + number % columns * step_x, GAP + number // columns * step_y
         image = fitted(tile.image, side)
         page.paste(image, (left + (side - image.width) // 2, top + (side - image.height) // 2))
         if tile.title:
             mask = line_mask(tile.title, side)
-            page.paste(_TITLE, (left + (side - mask.width) // 2, top + side + 1), mask)
+            page.paste(INK, (left + (side - mask.width) // 2, top + side + 1), mask)
     for number, line in enumerate(lines):
         page.paste(_CAPTION, (GAP, bottom + number * LINE_HEIGHT), line_mask(line, width - 2 * GAP))
     return page

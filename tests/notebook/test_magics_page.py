@@ -1,0 +1,34 @@
+"""docs/magics.md against the code. `python -m tests.notebook.test_magics_page` prints its tables anew."""
+
+from pathlib import Path
+
+import pytest
+
+from nbloader.notebook.extension import MAGICS
+from nbloader.notebook.magic import meaning, signature
+from nbloader.notebook.magics.load import load_dataset
+from nbloader.notebook.magics.preview import preview
+
+PAGE = Path(__file__).parents[2] / "docs" / "magics.md"
+
+
+def table(magic):
+    lines = ["| flag | default | meaning |", "| --- | --- | --- |"]
+    for option in magic.options:
+        default = "" if option.default is None else f"`{str(option.default).removeprefix('torch.')}`"
+        lines.append(f"| `{signature(option)}` | {default} | {meaning(option)} |")
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("magic", [load_dataset, preview], ids=lambda magic: magic.name)
+def test_the_table_of_flags_is_current(magic):
+    assert table(magic) + "\n" in PAGE.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("magic", MAGICS, ids=lambda magic: magic.name)
+def test_every_magic_is_listed(magic):
+    assert f"| `%{magic.name} " in PAGE.read_text(encoding="utf-8")
+
+
+if __name__ == "__main__":
+    print(table(load_dataset), table(preview), sep="\n")
