@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from nbloader.errors import NbloaderError
 
 if TYPE_CHECKING:
-    from nbloader.build import ImageDataset, load, load_splits
+    from nbloader.build import load, load_splits
     from nbloader.delivery.wrapping import wrap
     from nbloader.imaging.steps import on_array
+    from nbloader.loading.dataset import ImageDataset
     from nbloader.loading.loader import Loader
     from nbloader.transforming.job import transform_dataset
     from nbloader.views.check import check
@@ -34,7 +35,7 @@ __all__ = [
 
 # Each name is imported on first use, so that a script or a worker pays only for the rooms it enters.
 _HOMES = {
-    "ImageDataset": "build",
+    "ImageDataset": "loading.dataset",
     "Loader": "loading.loader",
     "check": "views.check",
     "load": "build",

@@ -22,9 +22,12 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """Bytes that can still be taken without swapping or meeting the container's limit."""
-    import psutil
+    try:
+        import psutil
 
-    available = psutil.virtual_memory().available
+        available = psutil.virtual_memory().available
+    except ImportError:  # a local loader runs with torch, torchvision, NumPy and Pillow alone
+        available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for limit in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes"):
         available = min(available, limit - _container_memory_in_use())
     return max(available, 0)

@@ -1,0 +1,25 @@
+"""An error in the user's own code, in a form that can come back from a worker."""
+
+import os
+import traceback
+
+from nbloader.errors import TransformError
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class UserCodeError(TransformError):
+    """Its lines of source are looked up when it is shown, since only the kernel has those of a cell."""
+
+    @classmethod
+    def of(cls, headline: str, error: BaseException) -> "UserCodeError":
+        frames = [
+            (frame.f_code.co_filename, line, frame.f_code.co_name, None)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if not frame.f_code.co_filename.startswith(_OUR_FOLDER)
+        ]
+        return cls(headline, frames, "".join(traceback.format_exception_only(error)).strip())
+
+    def __str__(self) -> str:
+        headline, frames, last_line = self.args
+        return "".join([headline, "\n", *traceback.format_list(frames), last_line])

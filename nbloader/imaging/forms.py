@@ -1,0 +1,76 @@
+"""The forms that an image takes between steps: PIL, CHW tensor and HWC array."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+
+def chw(array: np.ndarray) -> torch.Tensor:
+    """A view of an HWC array."""
+    return torch.from_numpy(array.transpose(2, 0, 1))
+
+
+def as_tensor(image: Any) -> torch.Tensor:
+    """CHW, with the values as they are."""
+    if isinstance(image, torch.Tensor):
+        return image
+    array = np.array(image, order="C")
+    return chw(np.atleast_3d(array.astype(np.uint8) * 255 if array.dtype == bool else array))
+
+
+def as_float(image: Any) -> torch.Tensor:
+    """CHW, with `uint8` scaled to [0, 1]."""
+    tensor = as_tensor(image)
+    return tensor.contiguous().float().div_(255) if tensor.dtype == torch.uint8 else tensor
+
+
+def as_array(image: Any) -> np.ndarray:
+    """A copy in HWC."""
+    if not isinstance(image, torch.Tensor):
+        return np.array(image, order="C")
+    plain = image.detach().as_subclass(torch.Tensor)
+    return np.array(
+        (plain.float() if plain.is_floating_point() else plain).permute(1, 2, 0).numpy(), order="C"
+    )
+
+
+def as_pil(image: Any) -> Image.Image:
+    """Floats are taken to lie in [0, 1]."""
+    if isinstance(image, Image.Image):
+        return image
+    tensor = as_tensor(image)
+    if tensor.is_floating_point():
+        tensor = tensor.mul(255).round().clamp(0, 255).byte()
+    array = tensor.numpy()
+    if len(array) == 3 and tensor.stride(0) != 1:  # merging planes is several times faster than interleaving
+        return Image.merge("RGB", [Image.fromarray(np.ascontiguousarray(plane)) for plane in array])
+    return Image.fromarray(array[0] if len(array) == 1 else np.ascontiguousarray(array.transpose(1, 2, 0)))
+
+
+def as_rgb(image: Any) -> Any:
+    """Three channels where a step has left one or four. Anything that is not an image passes through."""
+    if isinstance(image, Image.Image):
+        return image if image.mode == "RGB" else image.convert("RGB")
+    if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) == 1:
+        return image.repeat(3, 1, 1)
+    return image
+
+
+def size_of(image: Any) -> tuple[int, int] | None:
+    """The width and height."""
+    if isinstance(image, torch.Tensor) and image.ndim >= 2:
+        return image.shape[-1], image.shape[-2]
+    if isinstance(image, np.ndarray) and image.ndim >= 2:
+        return image.shape[1], image.shape[0]
+    return image.size if isinstance(image, Image.Image) else None
+
+
+def describe(image: Any) -> str:
+    if isinstance(image, Image.Image):
+        return f"a PIL {image.mode} image of {image.width}×{image.height}"
+    if isinstance(image, torch.Tensor | np.ndarray):
+        kind = "tensor" if isinstance(image, torch.Tensor) else "array"
+        return f"a {str(image.dtype).removeprefix('torch.')} {kind} of shape {tuple(image.shape)}"
+    return "None" if image is None else f"a {type(image).__name__}"

@@ -1,0 +1,72 @@
+"""Decoded pictures kept in memory. Once full it stays as it is: under shuffling, evicting gives no hits."""
+
+import os
+import threading
+from typing import Any
+
+from nbloader.imaging.picture import Picture
+from nbloader.machine import available_memory, local_ranks
+
+SHARE_OF_MEMORY = 1 / 3
+_ENTRY_BYTES = 1000  # the Python objects around a picture's pixels
+
+
+class _Budget:
+    """What all the caches of this process hold together, and may hold."""
+
+    def __init__(self) -> None:
+        self.used = 0
+        self.lock = threading.RLock()  # a cache may be collected on a thread that holds it
+        self._limit = 0
+
+    @property
+    def limit(self) -> int:
+        if not self.used:
+            self._limit = int(available_memory() * SHARE_OF_MEMORY / local_ranks())
+        return self._limit
+
+
+budget = _Budget()
+
+
+class PictureCache:
+    def __init__(self, enabled: bool, owner: int | None = None) -> None:
+        self.enabled = enabled
+        self.nbytes = 0
+        self.hits = 0
+        self._entries: dict[int, tuple[Picture, int]] = {}  # with the size at which each was counted
+        # Only this process adds entries: a copy in each of a DataLoader's workers would multiply the memory.
+        self._owner = owner or os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PictureCache, (self.enabled, self._owner)
+
+    def __del__(self) -> None:
+        if self.nbytes and os.getpid() == self._owner:
+            with budget.lock:
+                budget.used -= self.nbytes
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, row: int) -> Picture | None:
+        entry = self._entries.get(row)
+        return entry[0] if entry else None
+
+    def prepare(self, picture: Picture) -> None:
+        """Before a use: tells the picture whether to keep what it decodes."""
+        picture.keep = self.enabled and os.getpid() == self._owner and budget.used < budget.limit
+
+    def settle(self, row: int, picture: Picture) -> None:
+        """After a use: counts what the picture now holds."""
+        counted = self._counted(row)
+        self.hits += bool(counted)
+        if picture.keep and (size := picture.nbytes + _ENTRY_BYTES) != counted:
+            with budget.lock:
+                growth = size - self._counted(row)
+                self._entries[row] = picture, size
+                self.nbytes += growth
+                budget.used += growth
+
+    def _counted(self, row: int) -> int:
+        return self._entries.get(row, (None, 0))[1]

@@ -1,0 +1,37 @@
+"""What passes between a loader and its workers."""
+
+import io
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+
+class Briefing(NamedTuple):
+    """A pass's pipeline, and what is needed to import the modules that it names."""
+
+    path: list[str]
+    folder: str
+    pipeline: bytes
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # As arrays, tensors pickle much faster, and without the rest of the storage that they view.
+        is_simple = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+        if is_simple and value.dtype in (torch.uint8, torch.float32) and value.ndim == 3:
+            is_interleaved = value.stride(0) == 1
+            array = value.numpy().transpose(1, 2, 0) if is_interleaved else value.numpy()
+            return _tensor, (np.ascontiguousarray(array), is_interleaved)
+        return super().reducer_override(value)
+
+
+def _tensor(array: np.ndarray, is_interleaved: bool) -> torch.Tensor:
+    return torch.from_numpy(array.transpose(2, 0, 1) if is_interleaved else array)
+
+
+def packed(message: Any) -> memoryview:
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=5).dump(message)
+    return buffer.getbuffer()

@@ -1,0 +1,76 @@
+"""The tensors that threads write a batch's images into, so that nothing is stacked afterwards."""
+
+import math
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+
+from nbloader.imaging.pipeline import Made, Pipeline
+
+_ALIGNMENT = 64
+
+
+class Shelf:
+    """One pass's supply of empty batches. Fresh memory costs a page fault for each page, so it is used again,
+    but only once the user has let go of every view of it."""
+
+    def __init__(self, channels_last: bool, pin_for: int | None) -> None:
+        self._channels_last = channels_last
+        self._pin_for = pin_for  # a GPU's index
+        self._spare: deque[np.ndarray] = deque(maxlen=3)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._pin_for is None:
+            flat = torch.from_numpy(self._lend(math.prod(shape) * dtype.itemsize)).view(dtype)
+        else:
+            with torch.cuda.device(self._pin_for):  # torch's pinned allocator does its own reuse
+                flat = torch.empty(math.prod(shape), dtype=dtype, pin_memory=True)
+        if self._channels_last and len(shape) == 4:
+            return flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach()
+        return flat.view(shape).detach()
+
+    def _lend(self, size: int) -> np.ndarray:
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) != size + _ALIGNMENT:
+            block = np.empty(size + _ALIGNMENT, np.uint8)
+        first = -block.__array_interface__["data"][0] % _ALIGNMENT
+        lent = block[first : first + size]
+        weakref.finalize(lent, self._spare.append, block).atexit = False
+        return lent
+
+
+class Tray:
+    """One batch's images. It takes the shape of the first to arrive; any other is left for collation."""
+
+    def __init__(self, count: int, shelf: Shelf, pipeline: Pipeline, keep_uint8: bool) -> None:
+        self.images: torch.Tensor | None = None
+        self.pending = False  # the images are `uint8`, and the tail is to be applied on the device
+        self.is_complete = True
+        self._count = count
+        self._shelf = shelf
+        self._pipeline = pipeline
+        self._keep_uint8 = keep_uint8
+        self._lock = threading.Lock()
+
+    def put(self, slot: int, made: Made) -> Made:
+        image, pending = made.image, made.pending and self._keep_uint8
+        if isinstance(image, torch.Tensor) and image.is_cpu and image.ndim >= 3 and image.numel():
+            dtype = self._pipeline.dtype if made.pending and not pending else image.dtype
+            with self._lock:
+                if self.images is None:
+                    self.images, self.pending = self._shelf.empty((self._count, *image.shape), dtype), pending
+            if (self.images.shape[1:], self.images.dtype, self.pending) == (image.shape, dtype, pending):
+                place = self.images[slot]
+                return Made(
+                    place.copy_(image) if pending else self._pipeline.finish(made, place),
+                    made.target,
+                    pending,
+                )
+        self.is_complete = False
+        return Made(self._pipeline.finish(made), made.target, pending=False)

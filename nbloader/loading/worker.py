@@ -1,0 +1,65 @@
+"""A worker process: a fresh interpreter that runs the middle of a pipeline, one sample at a time."""
+
+import faulthandler
+import importlib
+import os
+import pickle
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+#: A worker's log starts with the place of the step that it is in. A crash's traceback follows.
+PLACE_BYTES = 4
+
+
+def main(parent: int, channel: int, log: int) -> None:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    faulthandler.enable(log, all_threads=False)
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(channel), log)
+    os._exit(0)
+
+
+def _end_with(parent: int) -> None:
+    """Also in the middle of a step that never returns, or of importing torch."""
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(0)
+
+
+def _serve(channel: Connection, log: int) -> None:
+    import torch
+
+    from nbloader.errors import NbloaderError, TransformError
+    from nbloader.imaging.stopwatch import Stopwatch
+    from nbloader.loading.messages import Briefing, packed
+
+    def entering(place: int) -> None:
+        os.pwrite(log, (place + 1).to_bytes(PLACE_BYTES, "little"), 0)
+
+    torch.set_num_threads(1)
+    pipeline: Any = None
+    while True:
+        message = pickle.loads(channel.recv_bytes())
+        try:
+            if isinstance(message, Briefing):
+                sys.path[:] = message.path
+                os.chdir(message.folder)
+                importlib.invalidate_caches()
+                pipeline, reply = pickle.loads(message.pipeline), packed(None)
+            else:
+                watch = Stopwatch()
+                made = pipeline.middle(message, watch, entering)
+                entering(-1)
+                reply = packed((made, dict(watch.seconds)))
+        except NbloaderError as error:
+            reply = packed(error)
+        except Exception as error:
+            about = (
+                "" if isinstance(message, Briefing) else f"The sample of {message.name} cannot be sent back: "
+            )
+            reply = packed(TransformError(f"{about}{type(error).__name__}: {error}"))
+        channel.send_bytes(reply)

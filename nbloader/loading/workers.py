@@ -1,0 +1,174 @@
+"""Worker processes for steps that are not fused. They last between epochs and use no shared memory.
+
+They are fresh interpreters: the S3 connector does not survive a fork, and `multiprocessing`'s spawn would
+import the user's script again.
+"""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from nbloader.errors import NbloaderError, TransformError
+from nbloader.imaging.pipeline import Handover, Made, Pipeline
+from nbloader.imaging.stopwatch import Stopwatch
+from nbloader.loading.read_ahead import PATIENCE
+from nbloader.loading.worker import PLACE_BYTES
+
+_START = (
+    "import sys; numbers, sys.path[:] = sys.argv[1:4], sys.argv[4:]; "
+    "from nbloader.loading.worker import main; main(*map(int, numbers))"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.briefing: object = None
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._log.write(bytes(PLACE_BYTES))
+        self._channel, theirs = multiprocessing.Pipe()
+        with theirs:
+            handles = theirs.fileno(), self._log.fileno()
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _START, *map(str, (os.getpid(), *handles, *sys.path))],
+                stdin=subprocess.DEVNULL,
+                pass_fds=handles,
+                env=os.environ | _ONE_THREAD,
+                start_new_session=True,  # out of reach of the kernel's interrupts
+            )
+        self.end = weakref.finalize(self, _end, self.process, os.getpid())
+        weakref.finalize(self, self._log.close)
+
+    def ask(self, message: bytes | memoryview) -> Any:
+        self._channel.send_bytes(message)
+        reply = pickle.loads(self._channel.recv_bytes())
+        if isinstance(reply, NbloaderError):
+            raise reply
+        return reply
+
+    def last_words(self) -> tuple[str, int | None, str]:
+        """How it ended, the place of the step that it was in, and the traceback of a crash."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        self.end()
+        code = self.process.returncode
+        log = os.pread(self._log.fileno(), 4000, 0)
+        place = int.from_bytes(log[:PLACE_BYTES], "little") - 1
+        how = f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
+        return how, place if place >= 0 else None, log[PLACE_BYTES:].decode(errors="replace").strip()
+
+
+def _end(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child holds copies of its parent's workers
+        process.kill()
+        process.wait()
+
+
+class WorkerPool:
+    """A loader's workers, started by the first pass that needs them."""
+
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+        self.idle: SimpleQueue[Worker] = SimpleQueue()
+        self._owner = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerPool, ()
+
+    def fill(self, count: int) -> None:
+        alive = [worker for worker in self.workers if worker.process.poll() is None]
+        if self._owner != os.getpid() or len(alive) != count:
+            self.close()
+            for _ in range(count):
+                self.workers.append(Worker())
+                self.idle.put(self.workers[-1])
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.end()
+        self.workers, self.idle, self._owner = [], SimpleQueue(), os.getpid()
+
+
+class Shift:
+    """One pass's use of the pool. Called like `Pipeline.middle`, from any thread."""
+
+    def __init__(self, pool: WorkerPool, pipeline: Pipeline) -> None:
+        from nbloader.loading import messages
+
+        self._pool = pool
+        self._pipeline = pipeline
+        self._packed = messages.packed
+        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), bytes(self._packed(pipeline))))
+        self._busy: set[Worker] = set()
+        self._over = False
+
+    def start(self, count: int) -> None:
+        """Raises if a worker cannot load the pipeline. A thread does the waiting, so it can be interrupted."""
+        self._pool.fill(count)
+        self._idle = self._pool.idle
+        failures: list[Exception] = []
+
+        def brief_one() -> None:
+            try:
+                self._ask(None, "the transform")
+            except Exception as error:
+                failures.append(error)
+
+        thread = threading.Thread(target=brief_one, name="nbloader-brief", daemon=True)
+        thread.start()
+        while thread.is_alive():
+            thread.join(PATIENCE)
+        if failures:
+            raise failures.pop()
+
+    def __call__(self, handover: Handover, watch: Stopwatch) -> Made:
+        made, seconds = self._ask(self._packed(handover), handover.name)
+        watch.lap_elsewhere(seconds)
+        return made  # type: ignore[no-any-return]
+
+    def end(self) -> None:
+        """Workers that are still busy are stuck, or their work is no longer wanted."""
+        self._over = True
+        for worker in list(self._busy):
+            worker.end()
+
+    def _ask(self, message: memoryview | None, name: str) -> Any:
+        worker = self._borrow()
+        try:
+            if worker.briefing is not self._briefing:
+                worker.briefing = None
+                worker.ask(self._briefing)
+                worker.briefing = self._briefing
+            return None if message is None else worker.ask(message)
+        except (EOFError, OSError):
+            raise self._death(worker, name) from None
+        finally:
+            self._busy.discard(worker)
+            self._idle.put(worker)
+
+    def _borrow(self) -> Worker:
+        while not self._over:
+            with suppress(Empty):
+                worker = self._idle.get(timeout=PATIENCE)
+                self._busy.add(worker)
+                return worker
+        raise CancelledError
+
+    def _death(self, worker: Worker, name: str) -> TransformError:
+        how, place, traceback = worker.last_words()
+        where = "" if place is None else f" {self._pipeline.describe_step(place)} was running."
+        cause = " That is often the system's answer to too little memory." if how.endswith("SIGKILL") else ""
+        return TransformError(
+            f"A worker process {how} while it had {name}.{where}{cause} The next pass starts new workers; "
+            f"num_workers=0 runs the transform in this process.\n{traceback}".strip()
+        )
