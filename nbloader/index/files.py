@@ -3,6 +3,8 @@
 A million keys must take a fraction of a second, so the work is on the packed bytes, or once a folder.
 """
 
+import fnmatch
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbloader.errors import SourceError
+from nbloader.index.labelled import composed
 from nbloader.index.notes import counted
 from nbloader.storage.listing import Listing
 from nbloader.storage.packed import PackedStrings
@@ -56,15 +59,18 @@ class Files:
     def keys(self, rows: np.ndarray) -> PackedStrings:
         return self.listing.keys.take(rows)
 
+    def folder_numbers(self, rows: np.ndarray) -> list[int]:
+        return np.flatnonzero(np.bincount(self.folder_of[rows])).tolist()
+
     def folders_holding(self, rows: np.ndarray) -> list[str]:
         """The folders in which these rows lie directly."""
-        return [self.folders[each] for each in np.flatnonzero(np.bincount(self.folder_of[rows])).tolist()]
+        return [self.folders[each] for each in self.folder_numbers(rows)]
 
     def by_folder(self, rows: np.ndarray, number_of: Callable[[str], int]) -> np.ndarray:
         """A number for each row, worked out once for each folder."""
         numbers = np.zeros(len(self.folders), np.int64)
-        held = np.flatnonzero(np.bincount(self.folder_of[rows]))
-        numbers[held] = [number_of(self.folders[each]) for each in held.tolist()]
+        held = self.folder_numbers(rows)
+        numbers[held] = [number_of(self.folders[each]) for each in held]
         return numbers[self.folder_of[rows]]
 
     def order(self, rows: np.ndarray, base_length: Callable[[str], int]) -> np.ndarray:
@@ -90,6 +96,13 @@ class Files:
         else:
             fix = f"Name a folder with files that end in {', '.join(IMAGE_SUFFIXES)}."
         raise SourceError(f"{self.store.root} holds no images, only {_kinds(suffixes.most_common(4))}. {fix}")
+
+
+def glob_matcher(glob: str) -> Callable[[str], bool]:
+    """`*` crosses slashes, as in the AWS CLI's --include. `**/` also stands for no folder at all."""
+    glob = composed(glob).removeprefix("./")
+    match = re.compile("|".join(map(fnmatch.translate, (glob, glob.replace("**/", ""))))).match
+    return lambda key: bool(match(composed(key)))
 
 
 def _kinds(suffixes: Iterable[tuple[str, int]]) -> str:

@@ -1,16 +1,20 @@
 """From a source and its options to the samples of each split."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
+from nbloader.errors import OptionError
 from nbloader.index.files import Files
-from nbloader.index.folders import label_by_folders
+from nbloader.index.folders import label_by_folders, without_labels
 from nbloader.index.labelled import Labelled
+from nbloader.index.labelling.by_file import label_by_file, unused_label_files
+from nbloader.index.labelling.by_function import label_by_function
 from nbloader.index.notes import counted
-from nbloader.index.samples import UNLABELLED, Index, Note
+from nbloader.index.samples import Index, Note, labels_at
 from nbloader.index.selecting import Splits, select
-from nbloader.spec import SPLITS, LoaderSpec
+from nbloader.spec import OPTIONS, SPLITS, LoaderSpec
 from nbloader.storage.opening import open_store
 
 
@@ -19,11 +23,22 @@ def find_samples(spec: LoaderSpec) -> Splits:
     store = open_store(spec.source, spec)
     files = Files.of(store, store.list())
     files.require_images()
+    return select(_indexes(files, _label(files, spec)), spec)
+
+
+def _label(files: Files, spec: LoaderSpec) -> Labelled:
+    if isinstance(spec.labels, str) and spec.labels not in OPTIONS["labels"].kind.words:
+        return label_by_file(files, spec.labels, spec)
+    if spec.key_column or spec.label_column:
+        raise OptionError(
+            "key_column and label_column are columns of a label file. Name the file in labels=."
+        )
+    if callable(spec.labels):
+        return label_by_function(files, spec.labels, spec)
     if spec.labels == "none":
-        labelled = Labelled(files.images, np.full(len(files.images), UNLABELLED))
-    else:
-        labelled = label_by_folders(files, spec)
-    return select(_indexes(files, labelled), spec)
+        return without_labels(files, spec)
+    labelled = label_by_folders(files, spec)
+    return replace(labelled, notes=[*labelled.notes, *unused_label_files(files, bool(labelled.classes))])
 
 
 def _indexes(files: Files, labelled: Labelled) -> Splits:
@@ -33,7 +48,7 @@ def _indexes(files: Files, labelled: Labelled) -> Splits:
         rows = labelled.rows[chosen]
         is_whole = len(rows) == len(files.listing) and (np.diff(rows) > 0).all()
         objects = files.listing if is_whole else files.listing.take(rows)
-        labels = labelled.labels.take(chosen)
+        labels = labels_at(labelled.labels, chosen)
         return Index(files.store, objects, labels, labelled.classes, split, notes)
 
     if labelled.splits is None:

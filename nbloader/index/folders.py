@@ -62,6 +62,14 @@ def splits_of(files: Files, rows: np.ndarray, found: SplitFolders) -> tuple[np.n
     return splits, left_out("image", "outside the split folders", files.keys(rows[splits == NO_SPLIT]))
 
 
+def without_labels(files: Files, spec: LoaderSpec) -> Labelled:
+    rows, splits, notes = files.images[files.order(files.images, lambda folder: 0)], None, list[Note]()
+    if found := find_split_folders(dict.fromkeys(files.folders_holding(rows)), spec):
+        splits, notes = splits_of(files, rows, found)
+        rows, splits = rows[splits != NO_SPLIT], splits[splits != NO_SPLIT]
+    return Labelled(rows, np.full(len(rows), UNLABELLED), splits=splits, notes=notes)
+
+
 def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
     rows, splits, notes = files.images, None, []
     folders = dict.fromkeys(files.folders_holding(rows))

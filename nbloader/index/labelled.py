@@ -1,5 +1,6 @@
 """What every way of labelling gives."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,12 @@ class Labelled:
 def split_number(name: str) -> int:
     """The position in SPLITS that a folder's name or a cell stands for, or NO_SPLIT."""
     return _SPLIT_NUMBERS.get(name.lower(), NO_SPLIT)
+
+
+def split_in(path: str) -> int:
+    """The first split that is a word of a path, as in images/val/, train2017/ or instances_val.json."""
+    numbers = map(split_number, re.findall(r"[^\W\d_]+", path))
+    return next((number for number in numbers if number != NO_SPLIT), NO_SPLIT)
 
 
 def composed(text: str) -> str:

@@ -50,8 +50,7 @@ class Index:
         return data, {}
 
     def take(self, rows: np.ndarray) -> "Index":
-        labels = self.labels.take(rows) if isinstance(self.labels, Boxes) else self.labels[rows]
-        return replace(self, objects=self.objects.take(rows), labels=labels)
+        return replace(self, objects=self.objects.take(rows), labels=labels_at(self.labels, rows))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -59,3 +58,7 @@ class Index:
         digest = hashlib.sha256(self.objects.keys.text)
         digest.update(self.objects.sizes.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+
+def labels_at(labels: np.ndarray | Boxes, rows: np.ndarray) -> np.ndarray | Boxes:
+    return labels.take(rows) if isinstance(labels, Boxes) else labels[rows]

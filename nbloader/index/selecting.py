@@ -1,8 +1,6 @@
 """The options that choose among labelled samples: include, classes, val_fraction and limit."""
 
-import fnmatch
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +8,7 @@ import numpy as np
 
 from nbloader.errors import OptionError, did_you_mean
 from nbloader.index.boxes import Boxes
+from nbloader.index.files import glob_matcher
 from nbloader.index.labelled import BACKGROUND, composed
 from nbloader.index.notes import counted, left_out, some_of
 from nbloader.index.samples import UNLABELLED, Index, Note
@@ -49,12 +48,10 @@ def _without_empty(found: Splits) -> Splits:
 
 
 def _included(found: Splits, glob: str) -> Splits:
-    # `*` crosses slashes, as in the AWS CLI's --include. `**/` also stands for no folder at all.
-    glob = composed(glob).removeprefix("./")
-    matches = re.compile("|".join(map(fnmatch.translate, (glob, glob.replace("**/", ""))))).match
+    matches = glob_matcher(glob)
 
     def matching(index: Index) -> Index:
-        kept = np.fromiter((bool(matches(composed(key))) for key in index.objects.keys), bool, len(index))
+        kept = np.fromiter(map(matches, index.objects.keys), bool, len(index))
         return _only(index, kept, f"not matching include={glob!r}")
 
     if chosen := _without_empty({split: matching(index) for split, index in found.items()}):
