@@ -28,11 +28,11 @@ class Listing:
     saved_at: float | None = None  # when a reused listing was made, as time.time()
 
     @classmethod
-    def of(cls, refs: Iterable[ObjectRef]) -> "Listing":
+    def of(cls, refs: Iterable[ObjectRef | tuple[str, int, bytes]]) -> "Listing":
         refs = list(refs)
-        versions = np.frombuffer(b"".join(ref.version for ref in refs), np.uint8).reshape(-1, VERSION_BYTES)
-        sizes = np.array([ref.size for ref in refs], np.int64)
-        return cls(PackedStrings.of(ref.key for ref in refs), sizes, versions)
+        versions = np.frombuffer(b"".join([ref[2] for ref in refs]), np.uint8).reshape(-1, VERSION_BYTES)
+        sizes = np.array([ref[1] for ref in refs], np.int64)
+        return cls(PackedStrings.of([ref[0] for ref in refs]), sizes, versions)
 
     @classmethod
     def join(cls, parts: Sequence["Listing"]) -> "Listing":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.storage.listing import Listing, ObjectRef
+from nbloader.storage.threads import result_of
 
 
 @dataclass
@@ -20,6 +21,7 @@ class ReadStats:
 
 
 PAGE_NAMES = 1000
+LIST_AGAIN = "Load the data set again, with refresh=True."
 
 
 class Page(NamedTuple):
@@ -56,7 +58,7 @@ class Store(ABC):
         """Starts a read and returns at once. It ends in the bytes or a ReadError, unless cancelled."""
 
     def read(self, ref: ObjectRef) -> bytes:
-        return self.fetch(ref).result()
+        return result_of(self.fetch(ref))
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:

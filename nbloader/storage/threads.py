@@ -2,14 +2,15 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 5.0
+_IDLE_SECONDS = 2.0
 
 
 class PerProcess(Generic[T]):
@@ -35,30 +36,32 @@ def _note_pid() -> None:
     _pid = os.getpid()
 
 
+def around_fork(**handlers: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
+
+
 _pid = os.getpid()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_pid)
+around_fork(after_in_child=_note_pid)
 
 
 class Pool:
-    """Runs jobs in order on up to `width` daemon threads, which end when they have been idle a while."""
+    """Runs jobs in order on up to `width` daemon threads, which end when they have been idle a while.
+
+    The threads keep all the books. A caller takes no lock, so Ctrl-C can leave nothing half done.
+    """
 
     def __init__(self, name: str, width: int) -> None:
         self._name = f"nbloader-{name}"
-        self._room = width
+        self._width = width
+        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._sleepers: list[threading.Lock] = []  # the last is woken first, so that spare threads end
+        self._threads = self._idle = 0
 
     def run(self, job: Callable[[], object]) -> None:
         """The job must not raise."""
-        with self._lock:
-            self._jobs.append(job)
-            if self._sleepers:
-                self._sleepers.pop().release()
-            elif self._room:
-                self._room -= 1
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._jobs.put(job)
+        self._keep_one_idle()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -73,23 +76,52 @@ class Pool:
         self.run(job)
         return future
 
-    def _work(self) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while job := self._next_job(alarm):
-            job()
-            del job  # an idle thread holds no result
+    def resize(self, width: int) -> None:
+        self._width = width
+        if not self._jobs.empty():
+            self._keep_one_idle()
 
-    def _next_job(self, alarm: threading.Lock) -> Callable[[], object] | None:
+    def _keep_one_idle(self) -> None:
+        if self._idle or self._threads >= self._width:
+            return
+        try:
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        except RuntimeError:  # the system has no more threads, or the interpreter is ending
+            if not self._threads:
+                raise
+
+    def _work(self) -> None:
         while True:
             with self._lock:
-                if self._jobs:
-                    return self._jobs.popleft()
-                self._sleepers.append(alarm)
-            if not alarm.acquire(timeout=_IDLE_SECONDS):
-                with self._lock:
-                    if alarm in self._sleepers:
-                        self._sleepers.remove(alarm)
-                        self._room += 1
-                        return None
-                alarm.acquire()
+                if self._threads >= self._width:
+                    return
+                self._threads += 1
+            while self._threads <= self._width and self._run_next():
+                pass
+            with self._lock:
+                self._threads -= 1
+            if self._jobs.empty():
+                return
+
+    def _run_next(self) -> bool:
+        job = None
+        with self._lock:
+            self._idle += 1
+        with suppress(Empty):
+            job = self._jobs.get(timeout=_IDLE_SECONDS)
+        with self._lock:
+            self._idle -= 1
+        if job is None:
+            return False
+        if not self._jobs.empty():
+            self._keep_one_idle()
+        job()
+        return True
+
+
+def result_of(future: Future[T]) -> T:
+    """Waits for a future, and cancels it if the wait is interrupted."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()

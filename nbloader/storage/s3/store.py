@@ -1,88 +1,156 @@
 """A prefix in a bucket."""
 
-import hashlib
+from collections.abc import Iterator
 from concurrent.futures import Future
-from functools import cache
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
-from nbloader.errors import ReadError, SourceError
+from nbloader.errors import SourceError, did_you_mean
+from nbloader.progress import progress
 from nbloader.spec import LoaderSpec
+from nbloader.storage.cache.listings import SavedListing
+from nbloader.storage.cache.objects import DiskCache
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.locations import split_bucket
+from nbloader.storage.s3.access import Access
+from nbloader.storage.s3.bucket import Bucket, shared_bucket
+from nbloader.storage.s3.calls import (
+    Call,
+    Delete,
+    FindEndpoint,
+    ListBuckets,
+    ListPage,
+    NoSuchBucket,
+    Put,
+    Stat,
+)
+from nbloader.storage.s3.lister import Lister
+from nbloader.storage.s3.missing import nothing_under
+from nbloader.storage.s3.pages import ListedPage
+from nbloader.storage.s3.read import CachedRead
+from nbloader.storage.s3.spans import Downloads
 from nbloader.storage.store import Page, ReadStats, Store
-from nbloader.storage.threads import PerProcess, Pool
-
-_READERS = PerProcess(lambda: Pool("s3", 32))
-
-
-@cache
-def _client(endpoint: str | None) -> Any:
-    import boto3
-    from botocore.config import Config
-
-    return boto3.Session().client("s3", endpoint_url=endpoint, config=Config(max_pool_connections=32))
+from nbloader.storage.threads import PerProcess, result_of
 
 
 def list_buckets(spec: LoaderSpec) -> list[str]:
-    return [bucket["Name"] for bucket in _client(spec.endpoint).list_buckets()["Buckets"]]
+    return _bucket_names(Access.of(spec))
+
+
+def _bucket_names(access: Access) -> list[str]:
+    answer = ListBuckets(shared_bucket("", access), "The buckets", ReadStats(), "list_buckets").wait()
+    return sorted(bucket["Name"] for bucket in answer.get("Buckets", []))
+
+
+class _Live(NamedTuple):
+    """The part of a store that belongs to one process."""
+
+    bucket: Bucket
+    identity: str  # the source and its server
+    cache: DiskCache | None
+    downloads: Downloads | None
 
 
 class S3Store(Store):
     def __init__(self, root: str, spec: LoaderSpec) -> None:
         self.root = root
         self.stats = ReadStats()
-        self._endpoint = spec.endpoint
-        self._bucket, prefix = split_bucket(root)
+        self._access = Access.of(spec)
+        self._bucket_name, prefix = split_bucket(root)
         self._prefix = prefix and prefix + "/"
+        self._uses_cache = spec.cache in ("auto", "disk")
+        self._cache_dir, self._cache_size, self._refresh = spec.cache_dir, spec.cache_size, spec.refresh
+        self._server = self._access.endpoint
+        self._made: PerProcess[list[_Live]] = PerProcess(list)
+
+    @property
+    def _live(self) -> _Live:
+        made = self._made.get()
+        if not made:
+            made.append(self._go_live())
+        return made[0]
+
+    def _go_live(self) -> _Live:
+        bucket = shared_bucket(self._bucket_name, self._access)
+        if self._server is None:  # a profile may name one
+            self._server = FindEndpoint(bucket, self.root, ReadStats()).wait()
+        identity = f"{self._server} {self.root}"
+        cache = DiskCache(identity, self._cache_dir, self._cache_size) if self._uses_cache else None
+        return _Live(bucket, identity, cache, cache and Downloads(bucket, self._prefix, self.stats, cache))
 
     @property
     def is_slow(self) -> bool:
         return True
 
-    def _call(self, operation: str, failure: type[Exception] = SourceError, **parameters: Any) -> Any:
-        try:
-            return getattr(_client(self._endpoint), operation)(Bucket=self._bucket, **parameters)
-        except Exception as error:
-            raise failure(f"{self.root}: {error}") from None
-
-    def _ref(self, item: dict[str, Any]) -> ObjectRef:
-        version = hashlib.md5(item["ETag"].encode()).digest()
-        return ObjectRef(item["Key"][len(self._prefix) :], item["Size"], version)
-
     def list(self) -> Listing:
-        refs, more = [], {}
-        while True:
-            page = self._call("list_objects_v2", Prefix=self._prefix, **more)
-            refs += [self._ref(item) for item in page.get("Contents", []) if not item["Key"].endswith("/")]
-            if not page["IsTruncated"]:
-                break
-            more = {"ContinuationToken": page["NextContinuationToken"]}
-        if not refs:
-            raise SourceError(f"There is nothing under {self.root}/.")
-        return Listing.of(refs)
+        listing = self._saved_listing().or_else(self._list_anew)
+        if cache := self._live.cache:
+            cache.keep_only(listing)
+        return listing
+
+    def _saved_listing(self) -> SavedListing:
+        return SavedListing(self._live.identity, self._cache_dir, self._refresh)
+
+    def _list_anew(self) -> Listing:
+        is_ordered = not self._bucket_name.endswith("--x-s3")  # a directory bucket lists in any order
+        with progress("Listing") as advance, self._naming_nearest_bucket():
+            listing = Lister(self._ask_for_page, self._prefix, is_ordered).list(advance)
+        if not len(listing):
+            raise nothing_under(self._bucket_name, self._prefix[:-1], self._look)
+        return listing
+
+    def _ask_for_page(self, **query: Any) -> Future[ListedPage]:
+        return ListPage(self._live.bucket, self.root, self.stats, **query).start()
+
+    def _look(self, beginning: str, cursor: str | None = None) -> ListedPage:
+        with self._naming_nearest_bucket():
+            return result_of(self._ask_for_page(Prefix=beginning, Delimiter="/", ContinuationToken=cursor))
+
+    @contextmanager
+    def _naming_nearest_bucket(self) -> Iterator[None]:
+        try:
+            yield
+        except NoSuchBucket:
+            hint = ""
+            with suppress(SourceError):  # few roles may list the buckets
+                hint = did_you_mean(self._bucket_name, _bucket_names(self._access))
+            place = f" at {self._server}" if self._server else ""
+            raise SourceError(
+                f"There is no bucket {self._bucket_name!r}{place}.{hint or ' Check its name.'}"
+            ) from None
 
     def browse(self, cursor: str | None = None) -> Page:
-        more = {"ContinuationToken": cursor} if cursor else {}
-        page = self._call("list_objects_v2", Prefix=self._prefix, Delimiter="/", **more)
-        folders = [item["Prefix"][len(self._prefix) : -1] for item in page.get("CommonPrefixes", [])]
-        files = [self._ref(item).key for item in page.get("Contents", []) if item["Key"] != self._prefix]
-        return Page(folders, files, page.get("NextContinuationToken"))
+        page, skip = self._look(self._prefix, cursor), len(self._prefix)
+        files = [key[skip:] for key in page.keys if key != self._prefix]
+        return Page([folder[skip:-1] for folder in page.folders], files, page.next_token)
 
     def stat(self, key: str) -> ObjectRef | None:
-        page = self._call("list_objects_v2", Prefix=self._prefix + key, MaxKeys=1)
-        return next((ref for ref in map(self._ref, page.get("Contents", [])) if ref.key == key), None)
+        with self._naming_nearest_bucket():
+            found = Stat(self._live.bucket, self.url(key), self.stats, self._prefix + key).wait()
+        return found and ObjectRef(key, *found)
 
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        return _READERS.get().submit(self._get, ref)
-
-    def _get(self, ref: ObjectRef) -> bytes:
-        part = {"Range": f"bytes={ref.span[0]}-{ref.span[1] - 1}"} if ref.span else {}
-        self.stats.reads += 1
-        self.stats.requests += 1
-        return self._call("get_object", ReadError, Key=self._prefix + ref.key, **part)["Body"].read()
+        live = self._live
+        if ref.span and live.downloads:
+            return live.downloads.read(ref)
+        return CachedRead(live.bucket, self._prefix, ref, self.stats, live.cache).start()
 
     def write(self, key: str, data: bytes) -> None:
-        self._call("put_object", ReadError, Key=self._prefix + key, Body=data)
+        self._change(Put, key, "put_object", Body=data)
 
     def delete(self, key: str) -> None:
-        self._call("delete_object", ReadError, Key=self._prefix + key)
+        self._change(Delete, key, "delete_object")
+
+    def _change(self, kind: type[Call], key: str, operation: str, **parameters: Any) -> None:
+        bucket = self._live.bucket
+        with self._naming_nearest_bucket():
+            kind(bucket, self.url(key), self.stats, operation, Key=self._prefix + key, **parameters).wait()
+        self._saved_listing().forget()
+
+    def cache_has_room(self, size: int) -> bool:
+        cache = self._live.cache
+        return bool(cache and cache.has_room(size))
+
+    def describe_cache(self) -> str | None:
+        cache = self._live.cache
+        return cache and cache.describe()

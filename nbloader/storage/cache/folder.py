@@ -1,0 +1,49 @@
+"""Where the cache is. It lies in a folder of its own, which no other user can enter."""
+
+import errno
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+#: SageMaker's fast scratch disk. The home volume there has only 5 GB by default.
+SCRATCH = Path("/mnt/sagemaker-nvme")
+#: The cache never takes the last of a disk: notebooks and checkpoints must still save.
+KEEP_FREE = 500_000_000
+
+_USER = os.getuid() if hasattr(os, "getuid") else 0
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    """Makes nothing."""
+    return Path(os.path.abspath(os.path.expanduser(cache_dir or _usual_place())), f"nbloader-{_USER}")
+
+
+def _usual_place() -> str:
+    if named := os.environ.get("NBLOADER_CACHE_DIR"):
+        return named
+    if os.access(SCRATCH, os.W_OK):
+        return str(SCRATCH)
+    import platformdirs
+
+    return platformdirs.user_cache_dir()
+
+
+def require_private(folder: Path) -> None:
+    """Raises an OSError unless the folder is there and is this user's own."""
+    info = folder.lstat()
+    if info.st_uid != _USER or not stat.S_ISDIR(info.st_mode):
+        raise PermissionError(errno.EPERM, "It is a link, or another user's")
+    if info.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+def make_inside(folder: Path, inner: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    require_private(folder)
+    inner.mkdir(parents=True, exist_ok=True)
+
+
+def name_for(text: str, salt: bytes = b"") -> str:
+    """A file name. A key is any text, so no path is ever made from one."""
+    return hashlib.blake2b(salt + text.encode(errors="surrogateescape"), digest_size=16).hexdigest()
