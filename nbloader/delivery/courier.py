@@ -1,23 +1,31 @@
 """Takes a pass's batches from any loader to the loop: looks ahead, copies, transforms and adapts."""
 
+import itertools
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 
+from nbloader.delivery import needs
+from nbloader.delivery.adapting import uses_missing_labels
 from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.devices import with_index
-from nbloader.delivery.transfer import Collect, CudaTransfer, Transfer
+from nbloader.delivery.fitting import Fitting
+from nbloader.delivery.roles import keys_in
+from nbloader.delivery.selection import Selection
+from nbloader.delivery.transfer import Collect, CudaTransfer, Destination, Transfer
+from nbloader.errors import warn
 from nbloader.randomness import seeded_globals
 
 
 @dataclass
 class Parcel:
     batch: Any
-    keys: list[str] | None = None  # becomes last_keys when delivered
+    keys: list[str] | None = None  # becomes last_keys when delivered; None: those that the batch holds
     last: bool | None = None  # known to be (not) the last; None: look ahead to find out
     seed: int | None = None  # for batch_transform
     finish: Callable[[Any], Any] | None = None  # applied to the batch once it is on the device
@@ -28,7 +36,7 @@ class Parcel:
 class Route:
     """Decided for a pass at its first `next()`."""
 
-    device: torch.device | None  # where the image tensors will be copied; None: they stay on the host
+    device: torch.device | None  # where the image tensors will be copied; None: they may stay on the host
     pin: bool  # whether host batches should be pinned
 
 
@@ -36,7 +44,11 @@ Parcels = Callable[[Route], Generator[Parcel, None, None]]
 
 
 class Courier:
-    """One for a loader's lifetime. It holds no reference to the loader, so dropping that ends its workers."""
+    """One for a loader's lifetime. It holds no reference to the loader, so dropping that ends its workers.
+
+    `adapt` lets a notebook's loop choose the fields. `layout` names those of a tuple batch, where they are
+    known beforehand. `look_ahead` is "always", "to_copy" (only for the sake of a device) or "never".
+    """
 
     def __init__(
         self,
@@ -46,41 +58,80 @@ class Courier:
         adapt: bool = True,
         layout: tuple[str, ...] | None = None,
         unlabelled: bool = False,
+        look_ahead: str = "always",
     ) -> None:
         self.device = device
         self.batch_transform = batch_transform
         self.adapt = adapt
         self.layout = layout
         self.unlabelled = unlabelled
+        self.look_ahead = look_ahead
         self.end_of_dataloader = False
         self.last_keys: list[str] | None = None
-        self.used_fields: str | tuple[str, ...] | None = None
+        self.used_fields: Any = None  # what the latest notebook loop got, where that was not the default
         self.used_device: str | None = None
         self.seconds_copying = 0.0
         self.seconds_in_batch_transform = 0.0
-        self._streams: dict[torch.device, Any] = {}  # a new stream each epoch would leak reserved memory
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_streams": {}}
+        self._warned_of_labels = False
 
     def deliver(self, loader: Any, parcels: Parcels) -> Iterator[Any]:
-        return Delivery(loader, self._batches(parcels))
+        return Delivery(loader, self, parcels)
 
-    def _batches(self, parcels: Parcels) -> Generator[Any, None, None]:
+    def batches(self, parcels: Parcels, loop: needs.Loop | None) -> Generator[Any, None, None]:
         self.end_of_dataloader = False
-        device = None if self.device in ("auto", "cpu") else with_index(torch.device(self.device))
-        route = Route(device, pin=device.type == "cuda" if device else torch.cuda.is_initialized())
-        wanted = lambda tensor: True  # noqa: E731
-        transfer = CudaTransfer(device, wanted, self._streams) if route.pin else Transfer(device, wanted)
-        with closing(transfer), closing(parcels(route)) as source:
-            for parcel, collect, last in _looking_ahead(source, transfer):
-                batch = self._transformed(collect(), parcel.seed)
-                self.seconds_copying += transfer.seconds
-                transfer.seconds = 0.0
-                self.end_of_dataloader, self.last_keys = last, parcel.keys
-                if parcel.on_delivery:
-                    parcel.on_delivery()
-                yield batch
+        fitting = self._fitting(loop)
+        forecast = fitting.forecast(self.layout)
+        with closing(parcels(Route(forecast.device, forecast.pins))) as source:
+            head = list(itertools.islice(source, 1))
+            if not head:
+                return
+            destination = fitting.destination(head[0].batch)
+            self._check_labels(fitting, head[0].batch)
+            ahead = self.look_ahead == "always" or (self.look_ahead == "to_copy" and bool(destination.device))
+            transfer = (CudaTransfer if destination.pins and ahead else Transfer)(destination)
+            arrivals = _arrivals(itertools.chain(iter(head), source), transfer, ahead)
+            del head
+            with closing(transfer):
+                for count, (parcel, collect, last) in enumerate(arrivals):
+                    batch = self._transformed(collect(), parcel.seed)
+                    if count == 0:
+                        selection = self._settle(fitting, batch, destination)
+                        del fitting, loop  # they hold the user's frames, which may hold this pass
+                    self.seconds_copying += transfer.seconds
+                    transfer.seconds = 0.0
+                    self.end_of_dataloader = last
+                    self.last_keys = keys_in(batch) if parcel.keys is None else parcel.keys
+                    if parcel.on_delivery:
+                        parcel.on_delivery()
+                    yield selection(batch) if selection else batch
+
+    def _fitting(self, loop: needs.Loop | None) -> Fitting:
+        watcher = needs.watcher
+        device = watcher.device if watcher and self.device == "auto" else self.device
+        # A batch_transform was written for host tensors, and with no look-ahead a copy gains nothing.
+        if device == "auto" and (self.batch_transform or self.look_ahead == "never"):
+            device = "cpu"
+        return Fitting(loop, watcher.fields if watcher and self.adapt else None, self.adapt, device)
+
+    def _settle(self, fitting: Fitting, batch: Any, destination: Destination) -> Selection | None:
+        selection = fitting.selection(batch)
+        fitting.announce(batch, selection, destination)
+        if fitting.loop or selection:  # a peek says nothing of what the training loop uses
+            layout = None if self.batch_transform else self.layout
+            self.used_fields = selection and (selection.named(layout) if layout else selection.fields)
+            self.used_device = (
+                str(destination.device) if destination.device and self.device == "auto" else None
+            )
+        return selection
+
+    def _check_labels(self, fitting: Fitting, batch: Any) -> None:
+        if self.unlabelled and not self._warned_of_labels and fitting.loop:
+            self._warned_of_labels = uses_missing_labels(fitting.loop.need, batch)
+            if self._warned_of_labels:
+                warn(
+                    "This loop uses labels, but these images have none: every label is -1. "
+                    "Put the images in class folders, or name a label file with --labels."
+                )
 
     def _transformed(self, batch: Any, seed: int | None) -> Any:
         if self.batch_transform is None:
@@ -92,14 +143,16 @@ class Courier:
         return batch
 
 
-def _looking_ahead(source: Iterator[Parcel], transfer: Transfer) -> Iterator[tuple[Parcel, Collect, bool]]:
+def _arrivals(
+    source: Iterator[Parcel], transfer: Transfer, ahead: bool
+) -> Iterator[tuple[Parcel, Collect, bool]]:
     """Each parcel, on its way, and whether it is the last. At most one more is fetched ahead of it."""
     started = ((parcel, transfer.start(parcel.batch, parcel.finish)) for parcel in source)
     following = next(started, None)
     while following:
         parcel, collect = following
-        if parcel.last or (parcel.last is False and transfer.device is None):
-            yield parcel, collect, parcel.last
+        if not ahead or parcel.last or (parcel.last is False and transfer.device is None):
+            yield parcel, collect, bool(parcel.last)
             following = next(started, None)
             continue
         try:
@@ -113,18 +166,30 @@ def _looking_ahead(source: Iterator[Parcel], transfer: Transfer) -> Iterator[tup
 class Delivery:
     """The iterator of one pass. Dropping it closes the pass."""
 
-    def __init__(self, loader: Any, batches: Generator[Any, None, None]) -> None:
+    def __init__(self, loader: Any, courier: Courier, parcels: Parcels) -> None:
         self._loader = loader
-        self._batches = batches
+        self._courier = courier
+        self._parcels = parcels
+        self._batches: Generator[Any, None, None] | None = None
+        self._closed = False
 
     def __iter__(self) -> "Delivery":
         return self
 
     def __next__(self) -> Any:
+        if self._closed:
+            raise StopIteration
+        if self._batches is None:
+            self._batches = self._courier.batches(self._parcels, self._loop_at(sys._getframe().f_back))
         return next(self._batches)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def close(self) -> None:
-        self._batches.close()
+        self._closed = True
+        if self._batches:
+            self._batches.close()
+
+    def _loop_at(self, caller: FrameType | None) -> needs.Loop | None:
+        return needs.watcher.loop_at(caller, self._loader, self) if needs.watcher and caller else None

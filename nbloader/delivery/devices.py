@@ -4,6 +4,9 @@ import torch
 
 from nbloader.errors import OptionError
 
+#: Where `device="auto"` follows a loop to: the devices that can be copied to beside the loop's own work.
+FOLLOWED_TYPES = ("cuda",)
+
 
 def check_device(name: str) -> None:
     """Raises if a named device is not there. Counting devices does not initialise CUDA."""
@@ -27,3 +30,13 @@ def with_index(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
+
+
+def followed(name: str) -> torch.device | None:
+    """The device that a loop names, if copying ahead to it pays. A wrong name is left to the loop."""
+    try:
+        check_device(name)
+    except (OptionError, RuntimeError):
+        return None
+    device = torch.device(name)
+    return with_index(device) if device.type in FOLLOWED_TYPES else None

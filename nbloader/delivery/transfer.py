@@ -1,18 +1,32 @@
 """Pinning batches and copying them to a device, beside the user's loop."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nbloader.delivery.batches import map_tensors, tensors_in
+from nbloader.delivery.batches import Path, map_tensors, tensors_in
 
 Finish = Callable[[Any], Any] | None
-Wanted = Callable[[torch.Tensor], bool]
 #: Called on the consuming thread. Gives the batch, ready for use on that thread's current stream.
 Collect = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Destination:
+    device: torch.device | None  # None: the batch stays on the host
+    paths: tuple[Path, ...] = ((),)  # the parts that go there
+
+    @property
+    def pins(self) -> bool:
+        return self.device.type == "cuda" if self.device else torch.cuda.is_initialized()
+
+
+HOST = Destination(None)
 
 
 class Transfer:
@@ -21,9 +35,9 @@ class Transfer:
     This class makes plain, blocking copies: all that the host and devices without streams need.
     """
 
-    def __init__(self, device: torch.device | None, wanted: Wanted) -> None:
-        self.device = device
-        self._wanted = wanted
+    def __init__(self, destination: Destination) -> None:
+        self.device = destination.device
+        self._paths = destination.paths
         self.seconds = 0.0
 
     def start(self, batch: Any, finish: Finish) -> Collect:
@@ -33,12 +47,13 @@ class Transfer:
         pass
 
     def _copy(self, batch: Any, finish: Finish) -> Any:
-        if self.device is not None:
-            batch = map_tensors(batch, self._placed)
+        batch = self._placed(batch)
         return finish(batch) if finish else batch
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device) if self._wanted(tensor) else tensor
+    def _placed(self, batch: Any) -> Any:
+        return (
+            map_tensors(batch, lambda tensor: tensor.to(self.device), self._paths) if self.device else batch
+        )
 
     def _timed(self, work: Callable[..., Any], *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -50,13 +65,11 @@ class Transfer:
 class CudaTransfer(Transfer):
     """Pins on a thread of its own and, given a device, copies there on a side stream."""
 
-    def __init__(self, device: torch.device | None, wanted: Wanted, streams: dict[torch.device, Any]) -> None:
-        super().__init__(device, wanted)
-        if device is not None and device not in streams:
-            streams[device] = torch.cuda.Stream(device)
-        self._stream = None if device is None else streams[device]
+    def __init__(self, destination: Destination) -> None:
+        super().__init__(destination)
+        self._stream = _side_stream(self.device) if self.device else None
         # A new thread starts on GPU 0, where pinning would make a context for every rank.
-        gpu = torch.cuda.current_device() if device is None else device
+        gpu = self.device or torch.cuda.current_device()
         self._thread = ThreadPoolExecutor(1, "nbloader-pin", torch.cuda.set_device, (gpu,))
 
     def start(self, batch: Any, finish: Finish) -> Collect:
@@ -74,15 +87,14 @@ class CudaTransfer(Transfer):
     def _send(self, batch: Any, finish: Finish) -> tuple[Any, Any]:
         # torch's pinned allocator hands no block out again before the copies from it are done.
         with torch.cuda.stream(self._stream):
-            batch = map_tensors(batch, self._sent)
+            batch = map_tensors(map_tensors(batch, _pinned), self._sent, self._paths)
             batch = finish(batch) if finish else batch
             copied = torch.cuda.Event()
             copied.record(self._stream)
         return batch, copied
 
     def _sent(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = _pinned(tensor)
-        return tensor.to(self.device, non_blocking=True) if tensor.is_cpu and self._wanted(tensor) else tensor
+        return tensor.to(self.device, non_blocking=True) if tensor.is_cpu else tensor
 
     def _receive(self, batch: Any, copied: Any) -> Any:
         consumer = torch.cuda.current_stream(self.device)
@@ -91,7 +103,13 @@ class CudaTransfer(Transfer):
             if tensor.device == self.device and tensor.layout == torch.strided:
                 tensor.record_stream(consumer)
         # What was on another GPU is copied here, on the stream that made it.
-        return map_tensors(batch, self._placed)
+        return self._placed(batch)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """One for good: memory reserved on a stream serves no other, so a new one each epoch would leak it."""
+    return torch.cuda.Stream(device)
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,17 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbloader.notebook import autowrap, completion
 from nbloader.notebook.magic import Magic
+from nbloader.notebook.magics.autowrap import autowrap as autowrap_magic
 from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
 from nbloader.notebook.magics.preview import preview
+from nbloader.notebook.magics.profile import profile_loader
 
 MAGICS: tuple[Magic, ...] = (
     load_s3_dataset,
     load_dataset,
     preview,
+    autowrap_magic,
+    profile_loader,
 )
 
 

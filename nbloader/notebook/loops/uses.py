@@ -1,0 +1,149 @@
+"""What a loop's body does with its variables."""
+
+import ast
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbloader.delivery.needs import Need
+from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, certain_nodes, loads, may_leave
+from nbloader.notebook.loops.values import Names, device_named, value_of
+from nbloader.notebook.loops.variables import is_out_of_sight, is_read_elsewhere
+
+_SAME_ON_ANY_DEVICE = {"shape", "size", "ndim", "dim", "dtype", "numel"}
+_COMPARISONS = {ast.Eq: operator.eq, ast.GtE: operator.ge, ast.Gt: operator.gt}
+
+
+@dataclass(frozen=True)
+class Body:
+    loop: LoopSyntax
+    tree: Tree
+    names: Names
+
+    def need_of(self, target: ast.expr, steps: list[ast.AST]) -> Need:
+        """What these steps need of the value that was just assigned to the target."""
+        if isinstance(target, ast.Tuple | ast.List):
+            if any(isinstance(each, ast.Starred) for each in target.elts):
+                return Need()
+            return Need(
+                unpacks=True, parts={i: self.need_of(each, steps) for i, each in enumerate(target.elts)}
+            )
+        if not isinstance(target, ast.Name) or is_out_of_sight(target.id, self.loop, self.tree, self.names):
+            return Need()
+        name = target.id
+        replaced_at = next((i for i, step in enumerate(steps) if _replaces(name, step)), len(steps))
+        living = steps[: replaced_at + 1]
+        reads = loads(name, living)
+        elsewhere = is_read_elsewhere(name, self.loop, self.tree)
+        need = Need(self._attributes(name, steps, elsewhere), used=bool(reads) or elsewhere)
+        stays = replaced_at == len(steps) or any(map(may_leave, living))
+        if elsewhere and stays:
+            return need
+        return replace(need, device=self._device(reads, living), parts=self._parts(reads, living, steps))
+
+    def _attributes(self, name: str, steps: list[ast.AST], elsewhere: bool) -> frozenset[str]:
+        """The attributes that are looked up on the value whatever happens, before it is replaced."""
+        if any(self._takes_apart(read) for read in loads(name, steps)):
+            return frozenset()
+        # Where nothing else can see the value, an exit before its first use hides no failure and no change.
+        is_private = not elsewhere and not self._is_global()
+        found: set[str] = set()
+        for step in steps:
+            if any(isinstance(node, ast.NamedExpr) and binds(name, node) for node in ast.walk(step)):
+                break
+            certain = set(certain_nodes(step))
+            reads = loads(name, [step])
+            users = [self.tree.parent[read] for read in reads if read in certain]
+            if not found and any(isinstance(self.tree.parent[read], ast.Subscript) for read in reads):
+                break
+            found |= {user.attr for user in users if isinstance(user, ast.Attribute) and _is_load(user)}
+            is_private = is_private and not reads
+            if binds(name, step) or (may_leave(step) and not is_private and not self._waits(step)):
+                break
+        return frozenset(found)
+
+    def _is_global(self) -> bool:
+        return isinstance(self.loop.node, ast.For) and isinstance(
+            self.tree.scope_of(self.loop.node), ast.Module
+        )
+
+    def _takes_apart(self, read: ast.Name) -> bool:
+        """Whether this use shows that the loop takes the value for a whole batch, not for its images."""
+        match self.tree.parent[read]:
+            case ast.Assign(targets=[ast.Tuple() | ast.List(), *_]) | ast.Starred() | ast.keyword(arg=None):
+                return True
+            case ast.Subscript(slice=ast.Constant(value=key)):
+                return isinstance(key, str) or key == 1
+        return False
+
+    def _waits(self, step: ast.AST) -> bool:
+        """Whether this is a limit such as `if i == 10: break`, which lets the first batch through."""
+        match self.loop.iterable, self.loop.target, step:
+            case (
+                ast.Call(func=callee, args=[_], keywords=[]),
+                ast.Tuple(elts=[ast.Name(id=counter), _]),
+                ast.If(
+                    test=ast.Compare(left=ast.Name(id=tested), ops=[test], comparators=[limit]), orelse=[]
+                ),
+            ) if (
+                tested == counter and type(test) in _COMPARISONS and value_of(callee, self.names) is enumerate
+            ):
+                value = value_of(limit, self.names)
+                is_fixed = type(value) is int and not self._changes(limit) and not self._assigns(counter)
+                return is_fixed and not _COMPARISONS[type(test)](0, value)
+        return False
+
+    def _device(self, reads: list[Any], steps: list[ast.AST]) -> str | None:
+        """Where the value is sent, if that is certain and nothing else is done with the host's copy."""
+        uses = [read for read in reads if not self._reads_shape(read)]
+        if len(uses) != 1:
+            return None
+        method = self.tree.parent[uses[0]]
+        call = self.tree.parent.get(method)
+        if not (isinstance(method, ast.Attribute) and isinstance(call, ast.Call) and call.func is method):
+            return None
+        if method.attr not in ("to", "cuda") or not any(call in certain_nodes(step) for step in steps):
+            return None
+        named = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "device")]
+        if not named:
+            return "cuda" if method.attr == "cuda" else None
+        return None if self._changes(named[0]) else device_named(named[0], self.names)
+
+    def _reads_shape(self, read: ast.expr) -> bool:
+        match self.tree.parent[read]:
+            case ast.Attribute(attr=attribute):
+                return attribute in _SAME_ON_ANY_DEVICE
+            case ast.Call(func=callee):
+                return value_of(callee, self.names) is len
+        return False
+
+    def _parts(self, reads: list[ast.Name], living: list[ast.AST], steps: list[ast.AST]) -> dict[Any, Need]:
+        """The needs of a value that is only taken apart: `x, y = batch`, or `batch[0]` and `batch["x"]`."""
+        users = [self.tree.parent[read] for read in reads]
+        match users:
+            case [ast.Assign(targets=[ast.Tuple() | ast.List() as target]) as step] if step in steps:
+                return dict(self.need_of(target, steps[steps.index(step) + 1 :]).parts)
+        by_key: dict[Any, list[ast.AST]] = {}
+        for user in users:
+            if not (
+                isinstance(user, ast.Subscript) and isinstance(user.slice, ast.Constant) and _is_load(user)
+            ):
+                return {}
+            by_key.setdefault(user.slice.value, []).append(user)
+        return {key: Need(used=True, device=self._device(each, living)) for key, each in by_key.items()}
+
+    def _changes(self, expression: ast.expr) -> bool:
+        """Whether the loop may give an expression another value than it had before the first batch."""
+        named = [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
+        return any(self._assigns(name) or binds(name, self.loop.target) for name in named)
+
+    def _assigns(self, name: str) -> bool:
+        return any(binds(name, step) for step in self.loop.body)
+
+
+def _replaces(name: str, step: ast.AST) -> bool:
+    return isinstance(step, ast.Assign) and any(binds(name, target) for target in step.targets)
+
+
+def _is_load(node: ast.Attribute | ast.Subscript) -> bool:
+    return isinstance(node.ctx, ast.Load)

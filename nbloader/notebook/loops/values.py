@@ -1,0 +1,65 @@
+"""The values of simple expressions, found without running any of the user's code."""
+
+import ast
+import dis
+import inspect
+from collections.abc import Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+Names = Mapping[str, Any]
+UNKNOWN = object()
+
+
+def value_of(node: ast.AST, names: Names) -> Any:
+    """Of a constant, a name, an attribute or an item of a plain container. A method is its function."""
+    match node:
+        case ast.Constant():
+            return node.value
+        case ast.Name():
+            return names.get(node.id, UNKNOWN)
+        case ast.Attribute() if (owner := value_of(node.value, names)) is not UNKNOWN:
+            value = inspect.getattr_static(owner, node.attr, UNKNOWN)
+            return value.__func__ if type(value) in (staticmethod, classmethod) else value
+        case ast.Subscript():
+            owner, key = value_of(node.value, names), value_of(node.slice, names)
+            if type(owner) in (dict, list, tuple) and type(key) in (str, int):
+                return (owner if type(owner) is dict else dict(enumerate(owner))).get(key, UNKNOWN)
+    return UNKNOWN
+
+
+def device_named(node: ast.expr, names: Names) -> str | None:
+    if isinstance(node, ast.Call) and value_of(node.func, names) is torch.device and len(node.args) == 1:
+        return None if node.keywords else device_named(node.args[0], names)
+    value = value_of(node, names)
+    if type(value) is int:
+        return f"cuda:{value}"
+    return str(value) if type(value) in (str, torch.device) else None
+
+
+def code_of(function: Any) -> CodeType | None:
+    function = function.__func__ if type(function) is MethodType else function
+    return function.__code__ if type(function) is FunctionType else None
+
+
+def codes_in(code: CodeType) -> list[CodeType]:
+    inner = (each for constant in code.co_consts if type(constant) is CodeType for each in codes_in(constant))
+    return [code, *inner]
+
+
+def globals_reached(nodes: list[ast.AST], names: Names) -> set[str]:
+    """The global variables that the notebook's own functions use, of those that this code calls."""
+    calls = [node.func for top in nodes for node in ast.walk(top) if isinstance(node, ast.Call)]
+    waiting, seen, reached = [value_of(call, names) for call in calls], set(), set()
+    while waiting:
+        function = waiting.pop()
+        code = code_of(function)
+        if code and code not in seen and function.__module__ == names.get("__name__"):
+            seen.add(code)
+            instructions = (each for inner in codes_in(code) for each in dis.get_instructions(inner))
+            used = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+            reached |= used
+            waiting += [names.get(name) for name in used]
+    return reached

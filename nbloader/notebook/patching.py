@@ -1,0 +1,73 @@
+"""The reversible patch of `DataLoader.__iter__` behind `%autowrap on`."""
+
+import functools
+import sys
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from nbloader.delivery.courier import Courier, Delivery, Parcel, Route
+from nbloader.delivery.foreign import warn_if_repeating
+from nbloader.notebook.loops.frames import package_of
+
+#: A loader that one of these iterates has been prepared by it: its batches are that package's business.
+FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "ray", "transformers"}
+
+
+class Patch:
+    def __init__(self) -> None:
+        self._undone = False
+        self._original = original = DataLoader.__iter__
+
+        @functools.wraps(original)
+        def __iter__(loader: DataLoader) -> Any:
+            batches = original(loader)
+            if (
+                self._undone
+                or package_of(sys._getframe(1)) in (*FRAMEWORKS, "nbloader")
+                or not is_plain(loader)
+            ):
+                return batches
+            warn_if_repeating(loader)
+            return AutoDelivery(loader, batches)
+
+        self._patched = DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
+
+    def undo(self) -> None:
+        self._undone = True  # where someone has patched over ours, ours stays beneath theirs and does nothing
+        if DataLoader.__iter__ is self._patched:
+            DataLoader.__iter__ = self._original  # type: ignore[method-assign]
+
+
+def is_plain(loader: Any) -> bool:
+    """False for a loader with an `__iter__` of its own, which wants torch's batches as they are."""
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+
+
+class AutoDelivery(Delivery):
+    """Stands in for torch's iterator, which has attributes that people use, and goes on after an error."""
+
+    def __init__(self, loader: DataLoader, batches: Iterator[Any]) -> None:
+        # Without workers, fetching ahead would reorder the loader's random draws among the loop's.
+        courier = Courier(look_ahead="to_copy" if loader.num_workers else "never")
+        super().__init__(loader, courier, functools.partial(_parcels, batches))
+        self._torch_iterator = batches
+
+    def __next__(self) -> Any:
+        try:
+            batch = super().__next__()
+        except BaseException:
+            self._batches = None
+            raise
+        if self._courier.used_fields is not None:
+            self._loader.last_keys = self._courier.last_keys
+        return batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_torch_iterator"), name)
+
+
+def _parcels(batches: Iterator[Any], route: Route) -> Generator[Parcel, None, None]:
+    for batch in batches:
+        yield Parcel(batch)
