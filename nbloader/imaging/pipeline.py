@@ -47,6 +47,7 @@ class Pipeline:
     def __init__(self, transform: Any, exact: bool = False, dtype: torch.dtype = torch.float32) -> None:
         self.steps = flatten(transform)
         self.stages = [f"{place + 1}. {name_of(step)}" for place, step in enumerate(self.steps)]
+        self.streams = list(range(len(self.steps)))  # which of a seed's streams each step draws from
         self.dtype = dtype
         self.tail = Tail([] if exact else self.steps)
         self._keeps_rgb = isinstance(transform, list | tuple)
@@ -113,7 +114,7 @@ class Pipeline:
             seed = int(torch.randint(2**62, ())) if self._moves else 0
         for place, move in self._moves:
             try:
-                move(canvas, Draws(mix(seed, place)))
+                move(canvas, Draws(mix(seed, self.streams[place])))
             except DecodeError:
                 raise
             except Exception as error:
@@ -143,7 +144,7 @@ class Pipeline:
                 return Made(as_tensor(image), target and settled(target, size_of(image)), pending=True)
             entering(place)
             if seed is not None:
-                seed_globals(mix(seed, place))  # so that changing one step leaves the others' draws alone
+                seed_globals(mix(seed, self.streams[place]))  # so that no step shifts another's draws
             image, target = self._step(place, image, target, name)
             watch.lap(self.stages[place])
         target = target and settled(target, size_of(image))
