@@ -94,7 +94,8 @@ def test_ordinary_options_are_spelt_as_people_type_them():
         " --name data"
     )
     assert to_code(spec) == (
-        'nbloader.load("s3://b/my photos", batch_size=32, shuffle=False, fields={"x": "image"}, dtype="float16")'
+        'nbloader.load("s3://b/my photos", batch_size=32, shuffle=False, fields={"x": "image"}, '
+        'dtype="float16")'
     )
 
 

@@ -28,6 +28,7 @@ class Measures:
     memory_hits: int
     disk_hits: int
     reads: int  # from the store, its disk cache included, also those that were only fetched ahead
+    read_seconds: float  # summed over those reads, which overlap
     requests: int
 
 
@@ -75,5 +76,6 @@ def measure(
         memory_hits=memory.hits - hits_before,
         disk_hits=stats.cache_hits - stats_before.cache_hits,
         reads=stats.reads - stats_before.reads,
+        read_seconds=stats.seconds - stats_before.seconds,
         requests=stats.requests - stats_before.requests,
     )

@@ -26,8 +26,6 @@ def install(shell: Any, magics: Iterable[Magic]) -> None:
         if not call or call[1] not in by_name:
             return {"completions": []}
         fragment, matches = complete(by_name[call[1]], call[2], shell.user_ns)
-        if not matches and by_name[call[1]].takes_expression:
-            return {"completions": []}  # Python's own completion takes over
         found = [SimpleCompletion(text, type="param" if text[:2] == "--" else "path") for text in matches]
         return {"completions": found, "matched_fragment": fragment, "suppress": True}
 
@@ -53,6 +51,8 @@ def complete(magic: Magic, line: str, namespace: Namespace) -> tuple[str, list[s
     names = list(kind.words) if kind else []
     if isinstance(kind, kinds.Function | kinds.Transform):
         names += [name for name, value in list(namespace.items()) if _is_users_step(name, value)]
+    elif kind is None and magic.takes_expression:
+        names += [name for name in list(namespace) if not name.startswith("_")]
     matches = [name for name in names if name.startswith(fragment)]
     if isinstance(kind, kinds.Folder) or (kind is None and not magic.takes_expression):
         matches += _paths(fragment, is_quoted=bool(quote), with_files=isinstance(kind, kinds.Labels))

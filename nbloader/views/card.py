@@ -1,20 +1,22 @@
 """The summary that a load shows: what was found, what a batch holds, and how it is made."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
 import numpy as np
 
+from nbloader.delivery.batch_transforms import apply_batch_transform
 from nbloader.errors import BatchError
 from nbloader.index.boxes import Boxes
 from nbloader.index.samples import Index, Note
+from nbloader.loading.dataset import ImageDataset
+from nbloader.loading.loader import Loader
+from nbloader.randomness import seeded_globals
 from nbloader.spelling import variables_for
 from nbloader.views import markup
+from nbloader.views.gathering import HOST_DEVICES
 from nbloader.views.shapes import shapes
 from nbloader.views.wording import byte_size, counted, printable
-
-if TYPE_CHECKING:
-    from nbloader.loading.loader import Loader
 
 _CLASSES_IN_VIEW = 12
 _CLASSES_FOLDED = 240
@@ -25,8 +27,8 @@ _TRIAL_SAMPLES = 2
 class Card:
     """Reads the loaders once, when made, and does not keep them alive. `name` is their variable's."""
 
-    def __init__(self, loaders: Mapping[str | None, "Loader"], name: str | None = None) -> None:
-        indexes = [loader.dataset.index for loader in loaders.values()]
+    def __init__(self, loaders: Mapping[str | None, Loader], name: str | None = None) -> None:
+        indexes = [_dataset(loader).index for loader in loaders.values()]
         main = loaders.get("train", next(iter(loaders.values())))
         self.source = indexes[0].store.root
         self.count = sum(map(len, indexes))
@@ -103,26 +105,38 @@ def _about_labels(index: Index, classes: list[tuple[str, int]]) -> str:
     return about if classes else "no labels"
 
 
-def _about_splits(loaders: Mapping[str | None, "Loader"], name: str | None) -> list[str]:
+def _about_splits(loaders: Mapping[str | None, Loader], name: str | None) -> list[str]:
     lines = []
     for split, loader in loaders.items():
         variables = (
             [each for each, its in variables_for(loaders, name).items() if its == split] if name else []
         )
         called = " = ".join(variables) or split
-        sizes = f"{counted(len(loader.dataset), 'image')} in {counted(len(loader), 'batch', 'batches')}"
+        sizes = f"{counted(len(_dataset(loader)), 'image')} in {counted(len(loader), 'batch', 'batches')}"
         lines.append(f"{called}: {sizes}" if called else sizes)
     return lines
 
 
-def _about_batch(loader: Any) -> str:
-    size = min(loader.spec.batch_size, len(loader.dataset))
-    # A few samples tell the shapes, unless the user's own code makes the batch.
-    tried = size if loader.spec.collate_fn or loader.spec.batch_transform else min(size, _TRIAL_SAMPLES)
-    return shapes(loader.sample_batch(tried), stretch=(tried, size))
+def _about_batch(loader: Loader) -> str:
+    spec = loader.spec
+    size = min(spec.batch_size, len(_dataset(loader)))
+    # A few samples tell the shapes, unless the user's own code makes the batch, or it may come out short.
+    is_plain = not (spec.collate_fn or spec.batch_transform or spec.on_error == "skip")
+    tried = min(size, _TRIAL_SAMPLES) if is_plain else size
+    batch, transform = loader.sample_batch(tried), loader.courier.batch_transform
+    if transform and spec.device not in HOST_DEVICES:
+        return f"{shapes(batch, (tried, size))}, before batch_transform"
+    if transform:
+        with seeded_globals(0):
+            batch = apply_batch_transform(transform, batch)
+    return shapes(batch, (tried, size))
 
 
-def _about_steps(loader: "Loader") -> dict[str, list[str]]:
-    pipeline = loader.dataset.pipeline
+def _dataset(loader: Loader) -> ImageDataset:
+    return cast(ImageDataset, loader.dataset)
+
+
+def _about_steps(loader: Loader) -> dict[str, list[str]]:
+    pipeline = _dataset(loader).pipeline
     steps = {"Fused": pipeline.fused, "Unfused": pipeline.unfused}
     return {name: [" → ".join(names)] for name, names in steps.items() if names}

@@ -12,11 +12,13 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from nbloader.errors import BatchError, DecodeError, OptionError
 from nbloader.imaging.steps import normalization_of
 from nbloader.loading.dataset import ours
-from nbloader.randomness import Draws, mix, seeded_globals
+from nbloader.randomness import Draws, mix, permutation, seeded_globals
 from nbloader.views.entries import Entry, entries_in
 from nbloader.views.scaling import Normalization
 from nbloader.views.shapes import shapes
 
+#: Where a batch_transform can be tried without starting a GPU.
+HOST_DEVICES = ("auto", "cpu")
 _ORIGINAL_SIDE = 256
 _MOST_VIEWS = 16
 _TRANSFORM_NAMES = ("transform", "transforms")
@@ -58,21 +60,23 @@ def spread_rows(length: int, count: int) -> list[int]:
 
 def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: int) -> Gathered:
     gathered = Gathered([], dataset.classes, normalization_of(dataset.transform))
-    spec = getattr(obj, "spec", None)
-    if isinstance(obj, DataLoader) and spec and spec.batch_transform:
-        if variants == 1 and spec.device in ("auto", "cpu"):
-            batch = obj.sample_batch(min(max(count, spec.batch_size), len(dataset)))
-            gathered.groups = [[entry] for entry in _entries(batch, count)]
-            gathered.normalization = normalization_of(spec.batch_transform) or gathered.normalization
+    rows = [int(rows[at]) for at in spread_rows(len(rows), count)]
+    spec = dataset.spec
+    if isinstance(obj, DataLoader) and spec.batch_transform:
+        if variants == 1 and spec.device in HOST_DEVICES:
+            mixed = [rows[at] for at in permutation(len(rows), 0)]  # MixUp blends neighbours
+            gathered.groups = [
+                [entry] for entry in _entries(obj.collate_fn(dataset.__getitems__(mixed)), count)
+            ]
+            gathered.normalization = normalization_of([dataset.transform, spec.batch_transform])
             return gathered
         gathered.remarks.append("Shown before batch_transform.")
 
-    rows = [int(rows[at]) for at in spread_rows(len(rows), count)]
     for row, picture in zip(rows, dataset.pictures(rows), strict=True):
         try:
             gathered.groups.append(_our_variants(dataset, row, picture, variants))
         except DecodeError:
-            if dataset.spec.on_error != "skip":
+            if spec.on_error != "skip":
                 raise
             gathered.remarks.append(f"Skipped {dataset.index.key(row)}, which does not decode.")
     return gathered
@@ -80,16 +84,18 @@ def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: i
 
 def _our_variants(dataset: Any, row: int, picture: Any, variants: int) -> list[Entry]:
     key, group = dataset.index.key(row), []
-    picture.keep = variants > 1
+    label = None if dataset.has_boxes else dataset.index.labels[row]
     if variants > 1:
+        picture = copy.copy(picture)  # it may be the memory cache's own, which counts what each holds
+        picture.keep = True
         original, target = picture.thumbnail(_ORIGINAL_SIDE), dataset.target(row, picture)
-        if isinstance(target, Mapping):
+        if target:
             target = {**target, "boxes": np.asarray(target["boxes"]) * original.width / picture.size[0]}
-        group.append(Entry(original, target, key, is_original=True))
+        group.append(Entry(original, target or label, key, is_original=True))
     for variant in range(variants):
         seed = mix(dataset.spec.seed or 0, row, variant)
         image, target = dataset.pipeline.run(picture, seed, dataset.target(row, picture))
-        group += [entry._replace(label=target, key=key) for entry in _entries(image, _MOST_VIEWS)]
+        group += [entry._replace(label=target or label, key=key) for entry in _entries(image, _MOST_VIEWS)]
     return group
 
 

@@ -62,17 +62,21 @@ def facts(rows: Iterable[tuple[object, object]]) -> Html:
     )
 
 
+def bar(share: float) -> Html:
+    """Takes the free width of a flex row, and fills this share of it."""
+    fill = f"height:7px;border-radius:2px;background:{ACCENT};width:{share:.1%}"
+    return tag("div", tag("div", style=fill), style="flex:1")
+
+
 def bars(rows: Sequence[tuple[object, float, object]], most: float = 0) -> Html:
     """A bar for each (name, amount, the amount as text), in as many columns as fit."""
     most = most or max((amount for _, amount, _ in rows), default=0) or 1
     clipped = "flex:0 0 42%;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
     lines = []
     for name, amount, text in rows:
-        fill = f"height:7px;border-radius:2px;background:{ACCENT};width:{100 * amount / most:.1f}%"
-        bar = tag("div", tag("div", style=fill), style="flex:1")
         figure = tag("span", text, style="min-width:3em;text-align:right;opacity:.72;white-space:nowrap")
         line = "display:flex;align-items:center;gap:6px;break-inside:avoid"
-        lines.append(tag("div", tag("span", name, style=clipped), bar, figure, style=line))
+        lines.append(tag("div", tag("span", name, style=clipped), bar(amount / most), figure, style=line))
     return tag("div", *lines, style="column-width:210px;column-gap:24px")
 
 

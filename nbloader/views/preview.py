@@ -1,11 +1,9 @@
 """Shows what a model gets, in true colours."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +11,9 @@ from nbloader import option_kinds as kinds
 from nbloader.errors import BatchError, OptionError
 from nbloader.spec import Option
 from nbloader.views import markup, scaling, tiles
+from nbloader.views.gathering import Gathered, gather
 from nbloader.views.labelling import LegibleNames, labelled_tile
 from nbloader.views.wording import counted, printable
-
-if TYPE_CHECKING:
-    from nbloader.views.gathering import Gathered
 
 OPTIONS = tuple(
     Option(name, default, kind, help, group="Preview", common=True)
@@ -89,8 +85,6 @@ def preview(
     )
     if count * variants > MOST_TILES:
         raise OptionError(f"A preview holds at most {MOST_TILES:,} images. Lower count or variants.")
-    from nbloader.views.gathering import gather
-
     gathered = gather(obj, count, variants)
     entries = [entry for group in gathered.groups for entry in group][:MOST_TILES]
     if not entries:

@@ -3,11 +3,14 @@
 from IPython.display import display
 
 from nbloader import option_kinds as kinds
+from nbloader.build import build_loaders
 from nbloader.notebook.binding import bind, check_name
 from nbloader.notebook.flags import flag
 from nbloader.notebook.magic import Call, magic
 from nbloader.spec import OPTIONS, LoaderSpec
 from nbloader.spelling import DEFAULT_NAME
+from nbloader.views.card import Card
+from nbloader.views.preview import preview
 
 _FLAGS = (
     flag("name", DEFAULT_NAME, kinds.Text(), "The loader's variable. Splits are train_NAME and so on."),
@@ -57,10 +60,6 @@ def _load(call: Call) -> None:
         source = LoaderSpec(call.arguments[0]).source if call.arguments else None
         open_builder(call.shell, source, options, name)
         return
-
-    from nbloader.build import build_loaders
-    from nbloader.views.card import Card
-    from nbloader.views.preview import preview
 
     loaders = build_loaders(LoaderSpec.of(call.arguments[0], options))
     try:

@@ -1,0 +1,86 @@
+"""Images for the notebooks: the reader's own, or drawn shapes in an S3 server that runs inside the kernel."""
+
+import functools
+import io
+import logging
+import os
+import random
+
+from PIL import Image, ImageDraw, ImageFilter
+
+# Red and blue trade places, and orange turns blue, if anything swaps the channels.
+COLOURS = {"red": (215, 35, 35), "green": (35, 165, 70), "blue": (35, 80, 220), "orange": (245, 145, 20)}
+SHAPES = ("circle", "triangle")
+IMAGES_PER_CLASS = {"train": 60, "val": 15}
+_SIDE = 128
+_OWN_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+
+
+def source(own=""):
+    """`own` if given, else NBLOADER_DEMO_SOURCE, else a prefix of drawn shapes that needs no AWS account."""
+    if own := own or os.environ.get("NBLOADER_DEMO_SOURCE"):
+        _use_aws_settings(_OWN_SETTINGS)
+        return own
+    _use_aws_settings(
+        {
+            "AWS_ENDPOINT_URL": _start_server(),
+            "AWS_ACCESS_KEY_ID": "demo",
+            "AWS_SECRET_ACCESS_KEY": "demo",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+    )
+    return _fill_bucket()
+
+
+def drawn_files():
+    """(key, JPEG bytes) for each image, in split and class folders."""
+    draws = random.Random(0)
+    for split, count in IMAGES_PER_CLASS.items():
+        for colour in COLOURS:
+            for shape in SHAPES:
+                for number in range(count):
+                    data = io.BytesIO()
+                    _draw(colour, shape, draws).save(data, "JPEG", quality=90)
+                    yield f"{split}/{colour} {shape}/{number:03}.jpg", data.getvalue()
+
+
+def _draw(colour, shape, draws):
+    grey = draws.randint(200, 245)
+    image = Image.new("RGB", (2 * _SIDE, 2 * _SIDE), tuple(grey + draws.randint(-8, 8) for _ in range(3)))
+    fill = tuple(level + draws.randint(-18, 10) for level in COLOURS[colour])
+    centre = [_SIDE * draws.uniform(0.85, 1.15) for _ in range(2)]
+    radius = _SIDE * draws.uniform(0.4, 0.6)
+    if shape == "circle":
+        ImageDraw.Draw(image).circle(centre, radius, fill)
+    else:
+        ImageDraw.Draw(image).regular_polygon((centre, 1.3 * radius), 3, draws.uniform(0, 120), fill)
+    return image.filter(ImageFilter.BoxBlur(1)).reduce(2)
+
+
+def _use_aws_settings(settings):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(settings)
+
+
+@functools.cache
+def _start_server():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    return "http://{}:{}".format(*server.get_host_and_port())
+
+
+@functools.cache
+def _fill_bucket():
+    import boto3
+
+    client = boto3.Session().client("s3")
+    client.create_bucket(Bucket="demo")
+    for key, data in drawn_files():
+        client.put_object(Bucket="demo", Key=f"shapes/{key}", Body=data)
+    return "s3://demo/shapes"

@@ -1,0 +1,56 @@
+"""Every notebook runs headless from top to bottom, and the demo trains a model that learns."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from notebooks.demo_data import drawn_files
+from tests.support.images import write_files
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.fixture(scope="module")
+def shapes_in_s3(s3, tmp_path_factory):
+    return s3.upload(write_files(tmp_path_factory.mktemp("shapes"), dict(drawn_files())), "shapes")
+
+
+def make_demo(page, **environment):
+    command = [sys.executable, "-m", "demo", str(page)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs_and_shows_a_picture(path, shapes_in_s3, monkeypatch, tmp_path):
+    monkeypatch.setenv("NBLOADER_DEMO_SOURCE", shapes_in_s3)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(path.parent), str(ROOT)]))
+    notebook = nbformat.read(path, as_version=4)
+    NotebookClient(notebook, timeout=280, startup_timeout=180).execute(cwd=str(tmp_path))
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in bundle for bundle in shown)
+
+
+def test_demo_serves_its_own_images_learns_and_leaves_a_page(tmp_path):
+    page = tmp_path / "demo.html"
+    result = make_demo(page, NBLOADER_DEMO_SOURCE="")
+    assert result.returncode == 0, result.stderr
+    assert "s3://demo/shapes: 600 images" in result.stdout
+    accuracy = re.search(r"Accuracy: ([\d.]+)% on 120 validation images", result.stdout)
+    assert float(accuracy[1]) > 80
+    assert page.as_uri() in result.stdout
+    assert page.read_text(encoding="utf-8").count("data:image/png;base64") >= 2
+
+
+def test_demo_on_a_missing_folder_says_so_briefly(tmp_path):
+    result = make_demo(tmp_path / "demo.html", NBLOADER_DEMO_SOURCE="no such folder")
+    assert result.returncode == 1
+    assert str(ROOT / "no such folder") in result.stderr
+    assert "Traceback" not in result.stderr
