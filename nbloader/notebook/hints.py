@@ -44,7 +44,7 @@ def hint_for(error: BaseException, autowrap_is_on: bool) -> str | None:
     for site in (site for frame, line in reversed(theirs) for site in _sites(frame, line)):
         if found := _wrong_count(site, error, trail[-1][0]) or _wrong_part(site, error, theirs):
             cause, fields = found
-            return f"{cause} {_fix(site, fields, autowrap_is_on)}"
+            return f"{cause} {_fix(site, fields, not autowrap_is_on and _is_adaptable(site, error))}"
     return None
 
 
@@ -134,7 +134,7 @@ def _is_among(value: Any, others: list[Any]) -> bool:
     return any(value is other for other in others)
 
 
-def _fix(site: _Site, fields: str, autowrap_is_on: bool) -> str:
+def _fix(site: _Site, fields: str, autowrap_would_do: bool) -> str:
     parts = tuple(fields.split(","))
     keyword = f"fields={parts if len(parts) > 1 else fields!r}".replace("'", '"')
     if hasattr(site.loader, "spec"):
@@ -142,18 +142,18 @@ def _fix(site: _Site, fields: str, autowrap_is_on: bool) -> str:
     wrapping = f"{site.name} = nbloader.wrap({site.name}, {keyword})"
     if not is_plain(site.loader):
         return f"Use {wrapping}."
-    if not autowrap_is_on and _is_adaptable(site):
+    if autowrap_would_do:
         return f"Run %autowrap on and then this cell again, or use {wrapping}."
     return f"Run %autowrap on --fields {fields} and then this cell again, or use {wrapping}."
 
 
-def _is_adaptable(site: _Site) -> bool:
+def _is_adaptable(site: _Site, error: BaseException) -> bool:
     """Whether the loop itself shows what it needs, so that no fields have to be named."""
     tree = syntax.parse(frames.source_of(site.frame))
     for loop in syntax.loops_in(tree):
         if loop.node is site.statement:
             need = Body(loop, tree, frames.names_in(site.frame)).need_of(loop.target, loop.body)
-            return site.line == loop.node.lineno or _looks_up_attributes(need)
+            return need.unpacks if isinstance(error, ValueError) else _looks_up_attributes(need)
     return False
 
 

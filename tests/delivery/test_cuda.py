@@ -1,0 +1,71 @@
+"""Copying ahead to a real GPU."""
+
+import pytest
+import torch
+
+import nbloader
+from tests.support.cells import loader_of, run_cells, watching
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
+
+
+def numbered(count):
+    return ([torch.full((8, 3, 224, 224), float(n)), torch.full((8,), n), ["key"]] for n in range(count))
+
+
+def test_a_named_device_gets_every_tensor_whole_under_a_busy_gpu():
+    busy, results = torch.ones(4096, 4096, device="cuda"), []
+    for images, labels, keys in nbloader.wrap(numbered(60), device="cuda"):
+        assert images.is_cuda and labels.is_cuda and keys == ["key"]
+        busy @ busy  # so the batch is read long after it was dropped, and later copies could overwrite it
+        results.append(torch.stack([images.min(), images.max()]))
+    assert torch.stack(results).tolist() == [[n, n] for n in range(60)]
+
+
+def test_a_consumer_on_its_own_stream_waits_for_the_copy():
+    own = torch.cuda.Stream()
+    with torch.cuda.stream(own):
+        means = []
+        for images, _, _ in nbloader.wrap(numbered(20), device="cuda"):
+            assert torch.cuda.current_stream() == own
+            means.append(images.amin().item())
+    assert means == list(range(20))
+
+
+def test_epochs_left_early_leak_no_memory():
+    loader, before, reserved = (
+        nbloader.wrap(list(numbered(6)), device="cuda"),
+        torch.cuda.memory_allocated(),
+        [],
+    )
+    for _ in range(30):
+        next(iter(loader))
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[9] + 2**25
+    assert torch.cuda.memory_allocated() <= before + 2**23  # at most a copy that is still on its way
+
+
+def test_host_batches_are_pinned_once_the_process_uses_cuda(pets):
+    torch.cuda.init()
+    for loader in (nbloader.wrap(loader_of("image,label")), nbloader.load(pets, size=32)):
+        images, labels = next(iter(loader))
+        assert images.is_cpu and images.is_pinned() and labels.is_pinned()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_pixels_equal_those_on_the_host(pets, dtype):
+    host, gpu = (
+        nbloader.load(pets, size=32, batch_size=8, seed=0, dtype=dtype, device=d) for d in ("cpu", "cuda")
+    )
+    for expected, batch in zip(host, gpu, strict=True):
+        assert all(tensor.is_cuda for tensor in batch)
+        torch.testing.assert_close(batch, expected, check_device=False)
+
+
+def test_auto_follows_a_loop_to_the_gpu_with_the_images_alone(pets):
+    cell = "for x, y in loader:\n  see(y.is_cpu)\n  x = x.to('cuda')\n  see(x.dtype)"
+    loader = nbloader.load(pets, size=32)
+    with watching(autowrap=False):
+        assert run_cells(cell, loader=loader).names["seen"] == [True, torch.float32]
+    assert loader.courier.used_device == f"cuda:{torch.cuda.current_device()}"
