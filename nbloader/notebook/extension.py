@@ -4,7 +4,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbloader.notebook import autowrap, completion
 from nbloader.notebook.magic import Magic
+from nbloader.notebook.magics.augment import augment
 from nbloader.notebook.magics.autowrap import autowrap as autowrap_magic
+from nbloader.notebook.magics.check import check_dataset
 from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
 from nbloader.notebook.magics.preview import preview
 from nbloader.notebook.magics.profile import profile_loader
@@ -13,6 +15,8 @@ MAGICS: tuple[Magic, ...] = (
     load_s3_dataset,
     load_dataset,
     preview,
+    augment,
+    check_dataset,
     autowrap_magic,
     profile_loader,
 )

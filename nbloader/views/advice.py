@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER
+from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER, TO_TENSOR
 from nbloader.loading.dataset import ImageDataset
 from nbloader.loading.measuring import Measures
 from nbloader.loading.memory import budget
@@ -24,6 +24,7 @@ _FIXES = {
         "steps, so that small images travel."
     ),
 }
+_SUBJECTS = {DECODING: "Decoding", TO_TENSOR: "Making float tensors"}
 _STARTING_IS_SLOW = 0.3  # as a share of the trial
 
 
@@ -35,7 +36,7 @@ def for_stage(stage: str, measures: Measures, dataset: ImageDataset) -> str:
         return _for_fetching(measures, dataset)
     pipeline = dataset.pipeline
     is_step = stage in pipeline.stages
-    name = pipeline.describe_step(pipeline.stages.index(stage)) if is_step else stage.capitalize()
+    name = pipeline.describe_step(pipeline.stages.index(stage)) if is_step else _SUBJECTS.get(stage, stage)
     if dataset.spec.exact:
         fix = "leave out exact=True, so that the steps we know are fused"
     elif is_step and stage.partition(" ")[2] in pipeline.unfused:

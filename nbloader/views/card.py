@@ -36,7 +36,9 @@ class Card:
         self.classes = _class_counts(indexes)
         self.notes = list({note.text: note for index in indexes for note in index.notes}.values())
         self._labels = _about_labels(indexes[0], self.classes)
-        self._facts = {"Splits" if len(loaders) > 1 else "Loader": _about_splits(loaders, name)}
+        self._facts = {
+            "Splits" if len(loaders) > 1 else "Variable" if name else "Epoch": _about_splits(loaders, name)
+        }
         try:
             self._facts["Batch"] = [_about_batch(main)]
         except BatchError as error:  # the dataset is still of use, and the transform can be changed

@@ -1,27 +1,29 @@
 """Takes samples to show from a loader, a dataset or a batch, without moving an epoch or a position."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from nbloader.errors import BatchError, DecodeError, OptionError
 from nbloader.imaging.steps import normalization_of
 from nbloader.loading.dataset import ours
 from nbloader.randomness import Draws, mix, permutation, seeded_globals
+from nbloader.views.datasets import classes_in, normalization_in, watching
 from nbloader.views.entries import Entry, entries_in
 from nbloader.views.scaling import Normalization
 from nbloader.views.shapes import shapes
 
 #: Where a batch_transform can be tried without starting a GPU.
 HOST_DEVICES = ("auto", "cpu")
+_CANDIDATES = 2048
 _ORIGINAL_SIDE = 256
 _MOST_VIEWS = 16
-_TRANSFORM_NAMES = ("transform", "transforms")
 
 
 @dataclass
@@ -58,9 +60,23 @@ def spread_rows(length: int, count: int) -> list[int]:
     return [0, *(edges[at] + draws.below(edges[at + 1] - edges[at]) for at in range(1, count))]
 
 
+def _of_every_class(dataset: Any, rows: np.ndarray, count: int) -> list[int]:
+    """Some of the rows, in their order, taken from each class in turn."""
+    labels = dataset.index.labels
+    if dataset.has_boxes or not dataset.classes or labels.ndim > 1:
+        return rows[spread_rows(len(rows), count)].tolist()
+    near = rows[spread_rows(len(rows), _CANDIDATES)]
+    seen: Counter[int] = Counter()
+    turns = {}
+    for at in permutation(len(near), 0):
+        turns[at] = seen[labels[near[at]]]
+        seen[labels[near[at]]] += 1
+    return near[sorted(sorted(turns, key=turns.__getitem__)[:count])].tolist()
+
+
 def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: int) -> Gathered:
     gathered = Gathered([], dataset.classes, normalization_of(dataset.transform))
-    rows = [int(rows[at]) for at in spread_rows(len(rows), count)]
+    rows = _of_every_class(dataset, rows, count)
     spec = dataset.spec
     if isinstance(obj, DataLoader) and spec.batch_transform:
         if variants == 1 and spec.device in HOST_DEVICES:
@@ -100,11 +116,7 @@ def _our_variants(dataset: Any, row: int, picture: Any, variants: int) -> list[E
 
 
 def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int, variants: int) -> Gathered:
-    layers = list(_layers(dataset))
-    classes = next((layer.classes for layer in layers if hasattr(layer, "classes")), None)
-    transforms = [getattr(layer, name, None) for layer in layers for name in _TRANSFORM_NAMES]
-    normalization = next(filter(None, map(normalization_of, filter(None, transforms))), None)
-    gathered = Gathered([], [] if classes is None else list(classes), normalization)
+    gathered = Gathered([], classes_in(dataset), normalization_in(dataset))
 
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         if variants > 1:
@@ -131,7 +143,7 @@ def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int
 
 def _variants(dataset: Any, row: int, collate: Callable[[Any], Any] | None, variants: int) -> list[Entry]:
     originals: list[Any] = []
-    watched = _watching(dataset, originals)
+    watched = watching(dataset, originals)
     samples = [watched[row] for _ in range(variants)]
     drawn = [
         entry for each in samples for entry in _entries(collate([each]) if collate else each, _MOST_VIEWS)
@@ -139,36 +151,6 @@ def _variants(dataset: Any, row: int, collate: Callable[[Any], Any] | None, vari
     first = entries_in(originals[:1], 1)[:1]
     label = None if isinstance(drawn[0].label, Mapping) else drawn[0].label
     return [drawn[0]._replace(image=entry.image, label=label, is_original=True) for entry in first] + drawn
-
-
-def _watching(dataset: Any, originals: list[Any]) -> Any:
-    """A copy of the dataset that notes what its transform is given."""
-
-    def noting(transform: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            originals.append(copy.deepcopy(args[0] if args else kwargs.get("image")))
-            return transform(*args, **kwargs)
-
-        return run
-
-    dataset = copy.copy(dataset)
-    for name, value in list(getattr(dataset, "__dict__", {}).items()):
-        if name in _TRANSFORM_NAMES and callable(value):
-            vars(dataset)[name] = noting(value)
-        elif isinstance(dataset, Subset) and name == "dataset":
-            dataset.dataset = _watching(value, originals)
-        elif isinstance(dataset, ConcatDataset) and name == "datasets":
-            dataset.datasets = [_watching(part, originals) for part in value]
-    return dataset
-
-
-def _layers(dataset: Any) -> Iterator[Any]:
-    """The dataset and those that it wraps, from the outside in."""
-    yield dataset
-    inner = [getattr(dataset, name, None) for name in ("dataset", "subset")]
-    for each in dataset.datasets[:1] if isinstance(dataset, ConcatDataset) else inner:
-        if each is not None and each is not dataset:
-            yield from _layers(each)
 
 
 def _is_data(obj: Any) -> bool:

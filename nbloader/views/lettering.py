@@ -1,6 +1,7 @@
 """One line of text as a mask of pixels. Nothing in the text has a meaning: there is no markup and no math."""
 
 import unicodedata
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,11 +55,12 @@ def _usual_font() -> str:
 def _font_with(letters: frozenset[str]) -> str | None:
     from matplotlib import font_manager
 
-    installed = (entry.fname for entry in font_manager.fontManager.ttflist if "Last Resort" not in entry.name)
-    for path in [_usual_font(), *installed]:
-        font = font_manager.get_font(path)
-        if all(font.get_char_index(ord(letter)) for letter in letters):
-            return path
+    # Not matplotlib's saved list of fonts, which misses any that were installed since.
+    for path in [_usual_font(), *sorted(font_manager.findSystemFonts())]:
+        with suppress(OSError, RuntimeError):  # a font that FreeType cannot open or scale
+            font = font_manager.get_font(path)
+            if all(font.get_char_index(ord(letter)) for letter in letters) and _font(path):
+                return path
     return None
 
 

@@ -71,12 +71,12 @@ def bar(share: float) -> Html:
 def bars(rows: Sequence[tuple[object, float, object]], most: float = 0) -> Html:
     """A bar for each (name, amount, the amount as text), in as many columns as fit."""
     most = most or max((amount for _, amount, _ in rows), default=0) or 1
-    clipped = "flex:0 0 42%;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+    clipped = "flex:0 0 46%;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
     lines = []
     for name, amount, text in rows:
         figure = tag("span", text, style="min-width:3em;text-align:right;opacity:.72;white-space:nowrap")
         line = "display:flex;align-items:center;gap:6px;break-inside:avoid"
-        lines.append(tag("div", tag("span", name, style=clipped), bar(amount / most), figure, style=line))
+        lines.append(tag("div", tag("span", name, style=clipped), figure, bar(amount / most), style=line))
     return tag("div", *lines, style="column-width:210px;column-gap:24px")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbloader.delivery.batches import tensors_in
 from nbloader.errors import OptionError
-from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER
+from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER, TO_TENSOR
 from nbloader.loading.dataset import ImageDataset, ours
 from nbloader.loading.measuring import Measures
 from nbloader.randomness import seeded_globals
@@ -49,11 +49,17 @@ def _by_stage(measures: Measures, dataset: ImageDataset, epoch_length: int) -> P
     delays = {stage: seconds / max(measures.threads, 1) for stage, seconds in workers.items()} | consumer
     slowest = max(delays, key=delays.__getitem__)
 
+    merged = [stage.partition(" ")[2] for stage in dataset.pipeline.stages if stage not in workers]
+    names = {TO_TENSOR: " + ".join(merged) or TO_TENSOR}  # fused steps that run as one
+    in_ms = {
+        names.get(stage, stage): 1000 * max(seconds, 0) / measures.samples
+        for stage, seconds in (workers | consumer).items()
+    }
     rate = measures.samples / measures.seconds
     trial = f"{counted(measures.samples, 'image')} in {measures.seconds:.1f} s"
     return Profile(
         f"{rate:,.0f} images a second",
-        {stage: 1000 * max(seconds, 0) / measures.samples for stage, seconds in (workers | consumer).items()},
+        in_ms,
         "ms an image",
         advice.for_stage(slowest, measures, dataset),
         {"trial": f"{trial}, on {counted(measures.threads, 'worker')}"}

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,9 +59,11 @@ def with_boxes(pixels: np.ndarray, corners: np.ndarray, names: Sequence[str], si
     image = fitted(pixels, side)
     pen = ImageDraw.Draw(image)
     scale = np.tile([image.width / pixels.shape[1], image.height / pixels.shape[0]], 2)
-    for (x0, y0, x1, y1), name in zip((corners * scale).round().astype(int).tolist(), names, strict=True):
-        colour = _BOX_COLOURS[sum(map(ord, name)) % len(_BOX_COLOURS)]
+    colours = [_BOX_COLOURS[zlib.crc32(ascii(name).encode()) % len(_BOX_COLOURS)] for name in names]
+    boxes = list(zip((corners * scale).round().astype(int).tolist(), names, colours, strict=True))
+    for (x0, y0, x1, y1), _, colour in boxes:
         pen.rectangle((x0, y0, max(x1 - 1, x0), max(y1 - 1, y0)), outline=colour, width=2)
+    for (x0, y0, _, _), name, colour in boxes:  # after the outlines, so that none crosses a name
         if name:
             mask = line_mask(name, image.width)
             left, top = max(min(x0, image.width - mask.width - 4), 0), max(y0 - mask.height, 0)

@@ -72,7 +72,7 @@ class WaitWatch:
         return False
 
 
-def _iter_methods(kind: type) -> Iterator[CodeType]:
+def _iter_methods(kind: type[object]) -> Iterator[CodeType]:
     """Starting workers is waiting too, and some frameworks' loaders are generators."""
     if code := getattr(getattr(kind, "__iter__", None), "__code__", None):
         yield code

@@ -1,4 +1,5 @@
 import io
+import json
 import random
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchvision.transforms import v2
 
 import nbloader
 from nbloader import NbloaderError, preview
+from nbloader.views.card import Card
 from nbloader.views.scaling import IMAGENET
 from tests.support.images import write_files
 
@@ -173,8 +175,9 @@ def test_a_batch_transform_shows(flats):
 @pytest.mark.parametrize("make", [lambda folder: nbloader.load(folder, size=16), stock])
 def test_variants_stand_beside_their_original(pets, make):
     shown = preview(make(pets), count=2, variants=3)
-    assert shown.titles[:4] == ["original: bird", "bird", "bird", "bird"]
-    assert np.array_equal(shown.images[0], Image.open(pets / "bird" / "0000.jpg"))
+    name = shown.titles[1]
+    assert shown.titles[:4] == [f"original: {name}", name, name, name]
+    assert any(np.array_equal(shown.images[0], Image.open(path)) for path in (pets / name).iterdir())
     assert [image.shape for image in shown.images] == ([(72, 96, 3)] + [(16, 16, 3)] * 3) * 2
     assert len({image.tobytes() for image in shown.images}) == 8
 
@@ -211,7 +214,20 @@ def test_a_class_that_no_font_can_spell_is_named_beside_the_picture(monkeypatch)
 
 
 def test_every_class_of_sorted_data_appears(pets):
-    assert set(preview(nbloader.load(pets, transform="eval"), count=8).titles) == {"bird", "cat", "dog"}
+    assert preview(nbloader.load(pets, transform="eval"), count=3).titles == ["bird", "cat", "dog"]
+    assert set(preview(stock(pets), count=8).titles) == {"bird", "cat", "dog"}
+
+
+def test_our_boxes_follow_a_flip_and_lie_on_the_original(tmp_path):
+    image = {"id": 1, "file_name": "a.png", "width": 464, "height": 464}
+    box = {"id": 1, "image_id": 1, "category_id": 7, "bbox": [0, 232, 116, 116]}
+    coco = {"images": [image], "annotations": [box], "categories": [{"id": 7, "name": "cat"}]}
+    write_files(tmp_path, {"a.png": Image.new("RGB", (464, 464)), "coco.json": json.dumps(coco)})
+    loader = nbloader.load(tmp_path, labels=tmp_path / "coco.json", transform=v2.RandomHorizontalFlip(1))
+    original, flipped, _ = preview(loader, variants=2).images
+    bottom_edges = [np.flatnonzero(each[173].any(axis=1))[[0, -1]].tolist() for each in (original, flipped)]
+    assert bottom_edges == [[0, 57], [174, 231]]
+    assert "1 box in 1 class" in repr(Card({None: loader}))
 
 
 def test_a_preview_moves_no_epoch_position_or_random_state(pets):
