@@ -25,7 +25,7 @@ demo: .venv/has-demo
 	$(RUN) -m demo
 
 lab: .venv/has-demo
-	$(RUN) -m jupyterlab notebooks/quickstart.ipynb
+	$(RUN) -m jupyterlab --allow-root notebooks/quickstart.ipynb
 
 test: lint tools
 	$(RUN) -m pytest -n 2 --dist loadfile

@@ -1,7 +1,5 @@
 """`make demo`: runs the quickstart notebook, prints what it printed, and leaves it as a page."""
 
-import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -24,9 +22,6 @@ def print_outputs(cell, **_):
 
 
 def main(page=ROOT / "build" / "quickstart.html"):
-    source = os.environ.get("NBLOADER_DEMO_SOURCE")
-    if source and not re.match(r"\s*\w+://", source):  # the kernel starts in another folder
-        os.environ["NBLOADER_DEMO_SOURCE"] = os.path.abspath(os.path.expanduser(source.strip()))
     notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
     print("Running notebooks/quickstart.ipynb", flush=True)
     with tempfile.TemporaryDirectory() as sockets:

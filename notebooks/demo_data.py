@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import random
+from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFilter
 
@@ -18,7 +19,7 @@ _OWN_SETTINGS = {name: value for name, value in os.environ.items() if name.start
 
 def source(own=""):
     """`own` if given, else NBLOADER_DEMO_SOURCE, else a prefix of drawn shapes that needs no AWS account."""
-    if own := own or os.environ.get("NBLOADER_DEMO_SOURCE"):
+    if own := own or _source_from_make():
         _use_aws_settings(_OWN_SETTINGS)
         return own
     _use_aws_settings(
@@ -44,6 +45,14 @@ def drawn_files():
                     data = io.BytesIO()
                     _draw(colour, shape, draws).save(data, "JPEG", quality=90)
                     yield f"{split}/{colour} {shape}/{number:03}.jpg", data.getvalue()
+
+
+def _source_from_make():
+    """A relative path is from the project's folder, where make runs, and not from the kernel's."""
+    given = os.environ.get("NBLOADER_DEMO_SOURCE", "").strip()
+    if not given or "://" in given:
+        return given
+    return str(Path(__file__).parents[1] / Path(given).expanduser())
 
 
 def _draw(colour, shape, draws):
