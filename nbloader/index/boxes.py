@@ -48,7 +48,7 @@ class Boxes:
         return self.corners[span], self.labels[span]
 
     def lie_upright(self, row: int, size: tuple[int, int], transposed: bool) -> bool:
-        """`upright`, for one image of this upright size whose EXIF orientation does or does not swap its sides.
+        """`upright`, for one image of this upright size. `transposed`: its orientation swaps its sides.
 
         COCO's tools disagree on the orientation. The size that the file states shows what its own tool did.
         """

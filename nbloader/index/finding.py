@@ -23,7 +23,10 @@ def find_samples(spec: LoaderSpec) -> Splits:
     store = open_store(spec.source, spec)
     files = Files.of(store, store.list())
     files.require_images()
-    return select(_indexes(files, _label(files, spec)), spec)
+    found = _indexes(files, _label(files, spec))
+    if list(found) == ["train"] and not spec.split:  # there is nothing to choose among
+        found = {None: replace(found["train"], split=None)}
+    return select(found, spec)
 
 
 def _label(files: Files, spec: LoaderSpec) -> Labelled:

@@ -71,7 +71,7 @@ def without_labels(files: Files, spec: LoaderSpec) -> Labelled:
 
 
 def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
-    rows, splits, notes = files.images, None, []
+    rows, splits, notes = files.images, None, list[Note]()
     folders = dict.fromkeys(files.folders_holding(rows))
     groups: dict[str, Collection[str]] = {"": folders}
     if found := find_split_folders(folders, spec):

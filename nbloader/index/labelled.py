@@ -14,6 +14,7 @@ BACKGROUND = "__background__"
 NO_SPLIT = -1
 
 _SPLIT_NUMBERS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
+_FILLER_WORDS = ("image", "images", "img", "imgs", "jpg", "jpeg", "png", "set", "data", "files", "v")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +32,24 @@ def split_number(name: str) -> int:
     return _SPLIT_NUMBERS.get(name.lower(), NO_SPLIT)
 
 
-def split_in(path: str) -> int:
-    """The first split that is a word of a path, as in images/val/, train2017/ or instances_val.json."""
-    numbers = map(split_number, re.findall(r"[^\W\d_]+", path))
-    return next((number for number in numbers if number != NO_SPLIT), NO_SPLIT)
+def split_of_folder(path: str) -> int:
+    """The first split among a path's folders, as in images/val/, train2017/ or test_images/."""
+    for folder in path.split("/"):
+        words = [word for word in _words(folder) if word not in _FILLER_WORDS]
+        if len(words) == 1 and words[0] in _SPLIT_NUMBERS:
+            return _SPLIT_NUMBERS[words[0]]
+    return NO_SPLIT
+
+
+def split_of_file(key: str) -> int:
+    """The one split that a label file's name has as a word, as in instances_val2017.json; or its folder's."""
+    folder, _, name = key.rpartition("/")
+    numbers = set(map(split_number, _words(name))) - {NO_SPLIT}
+    return numbers.pop() if len(numbers) == 1 else split_of_folder(folder)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
 
 
 def composed(text: str) -> str:

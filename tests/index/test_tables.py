@@ -30,7 +30,7 @@ def test_a_label_file_in_the_source_or_anywhere(source, tmp_path, monkeypatch):
         tmp_path / "mine.csv",
     ):
         assert named(only(root, labels=labels)) == RIGHT
-    with pytest.raises(SourceError, match="Did you mean 'meta/labels.csv'"):
+    with pytest.raises(SourceError, match=r"Did you mean 'meta/labels\.csv'"):
         find(root, labels="meta/lables.csv")
     with pytest.raises(SourceError, match="Did you mean 'folders'"):
         find(root, labels="folder")
@@ -229,6 +229,17 @@ def test_a_competitions_layout(disk):
     assert by_split(root, labels="train.csv") == {
         "train": {"train_images/1.jpg": "a", "train_images/2.jpg": "b"},
         "test": {"test_images/1.jpg": None},
+    }
+
+
+def test_a_word_in_a_folders_name_is_no_split(table):
+    assert table("id,label\na,x", ["blood test photos/a.jpg"]).split is None
+
+
+def test_a_list_of_files_takes_the_folders_labels(table):
+    assert named(table("cat/a.jpg\ndog/b.jpg", "cat/a.jpg cat/c.jpg dog/b.jpg")) == {
+        "cat/a.jpg": "cat",
+        "dog/b.jpg": "dog",
     }
 
 

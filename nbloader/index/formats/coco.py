@@ -34,7 +34,7 @@ class _Annotations:
         self.numbers, self.categories, self.crowds = array("d"), array("q"), array("b")
 
     def take(self, item: dict[str, Any]) -> dict[str, Any] | None:
-        if "image_id" not in item or "file_name" in item:
+        if "image_id" not in item or ("file_name" in item and "bbox" not in item):
             return item
         try:
             x, y, width, height = map(float, item["bbox"])
@@ -70,8 +70,8 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     labels = np.array(found.categories, np.int64)
     if len(unknown := np.flatnonzero(~np.isin(labels, list(entries.names)))):
         raise SourceError(
-            f"{name} annotation {unknown[0] + 1} has the category_id {labels[unknown[0]]}, which is not among "
-            "the categories. Add it there."
+            f"{name} annotation {unknown[0] + 1} has the category_id {labels[unknown[0]]}, "
+            "which is not among the categories. Add it there."
         )
 
     owners = np.array([positions.get(image, -1) for image in found.images], np.int64)

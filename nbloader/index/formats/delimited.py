@@ -15,6 +15,7 @@ from nbloader.index.samples import Note
 from nbloader.spec import LoaderSpec
 
 NAME = "CSV or TSV"
+_DELIMITERS = ",;\t|"
 _MOST_COLUMNS = 50_000
 
 
@@ -48,8 +49,9 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
 def _delimiter(file: LabelFile) -> str:
     from clevercsv import Detector
 
-    sample = "\n".join(line[:2000] for _, line in islice(file.filled_lines(), 50))
-    dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"]) if sample else None
+    top = (line[:2000] for _, line in islice(file.filled_lines(), 50))
+    sample = "\n".join(line for line in top if not set(line).isdisjoint(_DELIMITERS))  # titles mislead it
+    dialect = Detector().detect(sample, delimiters=list(_DELIMITERS)) if sample else None
     return (dialect and dialect.delimiter) or ","
 
 
@@ -74,7 +76,7 @@ def _of_width(rows: Iterable[Row], width: int, file: LabelFile) -> Iterator[Row]
         if len(cells) != width:
             if "".join(cells[width:]).strip():
                 raise SourceError(
-                    f"{file.line(line)} has {len(cells)} cells, but the table has {counted(width, 'column')}. "
+                    f"{file.line(line)} has {len(cells)} cells, but the table has {width}. "
                     "Put quotation marks around a value that holds the separator."
                 )
             cells += [""] * (width - len(cells))

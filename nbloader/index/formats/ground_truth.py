@@ -82,8 +82,6 @@ def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
             names.append(metadata.get("class-name", "").strip())
             if isinstance(value, list):
                 cells.append(tuple(str(class_id(each) if entries.names else float(each)) for each in value))
-                if entries.names and not entries.names.keys() >= set(map(int, cells[-1])):
-                    raise KeyError("the name of a class")
             else:
                 cells.append("" if value is None else str(value).strip())
     entries.labels = cells
@@ -128,5 +126,5 @@ def _read_boxes(entries: Entries, lines: list[_Line]) -> None:
         "line", "that the job has not labelled", list(map(entries.describe, unlabelled))
     )
     entries.excused += unlabelled
-    # Ground Truth stops the browser from applying the EXIF orientation, so its boxes lie on the stored pixels.
+    # Ground Truth shows workers the pixels as stored, without the EXIF orientation.
     entries.labels = Boxes.gathered(len(lines), owners, corners, labels, sizes=sizes, upright=False)

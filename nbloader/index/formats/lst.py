@@ -21,7 +21,8 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
         cells = [cell.strip() for cell in (line.split("\t") if "\t" in line else line.split(maxsplit=2))]
         if len(cells) < 3 or not cells[0].isdecimal():
             raise SourceError(
-                f"{file.line(number)} is {line!r:.80}. It needs an index, a label and a path, with tabs between."
+                f"{file.line(number)} is {line!r:.80}. "
+                "It needs an index, a label and a path, with tabs between them."
             )
         ids.append(cells[-1])
         labels.append(cells[1] if len(cells) == 3 else tuple(cells[1:-1]))

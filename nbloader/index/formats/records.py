@@ -38,8 +38,8 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
         entries.place = lambda entry, name=file.name: f"{name} item {entry + 1}"  # type: ignore[misc]
     if isinstance(entries.labels, list) and (_NESTED,) in entries.labels:
         raise SourceError(
-            f"{entries.place(entries.labels.index((_NESTED,)))} has a nested value as its label. Name a field "
-            "with text or numbers in label_column. For boxes, use COCO, YOLO or Ground Truth."
+            f"{entries.place(entries.labels.index((_NESTED,)))} has a nested value as its label. "
+            "Name a field with text or numbers in label_column. For boxes, use COCO, YOLO or Ground Truth."
         )
     return entries
 

@@ -15,7 +15,7 @@ from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.label_file import LabelFile, expecting
 from nbloader.index.labelling.matching import Matcher
 from nbloader.index.labelling.values import class_id
-from nbloader.index.notes import counted, left_out
+from nbloader.index.notes import counted, left_out, some_of
 from nbloader.index.samples import Note
 from nbloader.progress import progress
 from nbloader.spec import LoaderSpec
@@ -23,6 +23,7 @@ from nbloader.spec import LoaderSpec
 NAME = "YOLO's data.yaml"
 _MOST_LENGTH = 2**20  # PyYAML takes seconds for that much
 _READ_AT_ONCE = 512
+_WHOLE_FOLDER = "As the source, name the folder that holds both images/ and labels/."
 _SLACK = 0.01  # by which Ultralytics lets a coordinate leave the image
 
 
@@ -94,9 +95,8 @@ def _splits(
             splits[rows[~taken]] = split_number(split)
     if (splits == NO_SPLIT).all():
         raise SourceError(
-            f"{file.name} names no images in {files.store.root}: it has {missing[0] if missing else 'no train'!r}, "
-            f"and keys look like {files.listing.keys[int(files.images[0])]!r}. As the source, name the folder that "
-            "holds both images/ and labels/."
+            f"{file.name} names no images in {files.store.root}: it has {some_of(missing) or 'no train'}, "
+            f"and keys look like {files.listing.keys[int(files.images[0])]!r}. {_WHOLE_FOLDER}"
         )
     entries.notes += left_out("path", f"that {file.name} names and the source lacks", missing)
     return splits
@@ -107,7 +107,7 @@ def _slashes(folder: str) -> Iterator[int]:
 
 
 def _located(beside: str, root: str, path: str, known: set[str]) -> str | None:
-    """The folder or file that a path means. Paths are often another machine's, so only its ending need fit."""
+    """The folder or file that a path means. It is often another machine's, so only its end need fit."""
     whole = posixpath.normpath(posixpath.join(root.replace("\\", "/"), path.replace("\\", "/")))
     parts = [part for part in whole.split("/") if part not in ("", ".", "..")]
     slash = "" if whole.lower().endswith(".txt") else "/"
@@ -155,7 +155,7 @@ def _boxes(files: Files, entries: Entries, others: dict[str, int], has_keypoints
     if not wanted:
         raise SourceError(
             f"{files.store.root} has no YOLO labels: {entries.ids[0]} needs a .txt of its name in labels/. "
-            "As the source, name the folder that holds both images/ and labels/."
+            + _WHOLE_FOLDER
         )
     if bare := len(entries.ids) - len(wanted):
         labelled = {entry for entry, _ in wanted}

@@ -1,1 +1,1 @@
-"""What all label formats share: reading a file, matching its ids to images, and making labels of its cells."""
+"""What all label formats share: reading a file, matching its ids to images, making labels of its cells."""

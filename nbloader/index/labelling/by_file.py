@@ -9,7 +9,7 @@ import numpy as np
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.index import formats
 from nbloader.index.files import Files, glob_matcher
-from nbloader.index.labelled import NO_SPLIT, Labelled, split_in
+from nbloader.index.labelled import NO_SPLIT, Labelled, split_of_file
 from nbloader.index.labelling.entries import Entries, joined
 from nbloader.index.labelling.joining import join
 from nbloader.index.labelling.label_file import LabelFile
@@ -60,7 +60,7 @@ def _read_all(files: Files, typed: str, spec: LoaderSpec) -> Iterator[tuple[Entr
         how = "" if file.encoding.startswith("utf") else f", read as {file.encoding}"
         entries.notes.insert(0, Note(f"The labels are from {file.key or file.url}{how}."))
         entries.read += [] if row is None else [row]
-        yield entries, split_in(file.name)
+        yield entries, split_of_file(file.name)
 
 
 def _locations(files: Files, typed: str) -> list[tuple[str, int | None]]:

@@ -131,8 +131,9 @@ def _choose(
     ]
     likely = likely or [at for at in others if not plain_names[at] and at > key]
     if len(likely) > 1:
+        listed = some_of((names[at] for at in likely), 20)
         raise SourceError(
-            f"{file.name} has several columns that could be the label: {some_of((names[at] for at in likely), 20)}. "
+            f"{file.name} has several columns that could be the label: {listed}. "
             f"Choose one, as in label_column={names[likely[0]]!r:.80}, or give a list of them for a vector."
         )
     return Columns(key, likely, split)

@@ -8,7 +8,7 @@ from nbloader.errors import SourceError
 from nbloader.index.boxes import Boxes
 from nbloader.index.files import Files
 from nbloader.index.folders import label_by_folders
-from nbloader.index.labelled import BACKGROUND, NO_SPLIT, Labelled, composed, split_in
+from nbloader.index.labelled import BACKGROUND, NO_SPLIT, Labelled, composed, split_of_folder
 from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.values import Values, values_of
 from nbloader.index.notes import counted, left_out
@@ -51,15 +51,15 @@ def join(files: Files, entries: Entries, spec: LoaderSpec, file_splits: np.ndarr
         chosen = keep(chosen, has_label, "with an empty label")
     if not len(chosen):
         raise SourceError(
-            f"No image has a label: the label or the split is empty in {entries.place(0)} and all the others. "
+            f"No image has a label: the label or the split is empty in {entries.place(0)} and all others. "
             'Check label_column, or give labels="none".'
         )
 
     labelled = _labelled(files, entries, chosen, splits, spec)
-    unnamed = np.setdiff1d(files.images, rows[rows != NO_FILE])
-    tests = np.setdiff1d(rows[bare], labelled.rows)
+    unnamed = files.images[~np.isin(files.images, rows)]
+    tests = np.unique(rows[bare][~np.isin(rows[bare], labelled.rows)])
     if entries.splits is None and labelled.splits is not None and _TEST not in labelled.splits:
-        is_test = files.by_folder(unnamed, split_in) == _TEST
+        is_test = files.by_folder(unnamed, split_of_folder) == _TEST
         tests, unnamed = np.union1d(tests, unnamed[is_test]), unnamed[~is_test]
     notes += left_out("image", "without a row", files.keys(unnamed))
     labelled = _with_unlabelled_tests(files, labelled, tests)
@@ -71,7 +71,7 @@ def _folder_splits(
 ) -> np.ndarray | None:
     """Each entry's split, if every image lies in a folder such as train/, images/val/ or test2017/."""
     splits = np.full(len(rows), NO_SPLIT)
-    splits[chosen] = found = files.by_folder(rows[chosen], split_in)
+    splits[chosen] = found = files.by_folder(rows[chosen], split_of_folder)
     if NO_SPLIT not in found:
         return splits
     if len(np.unique(found)) > 2:
@@ -110,7 +110,8 @@ def _labelled(
         found = label_by_folders(listed, spec.replace(labels="auto"))
         if splits is not None and entries.splits is not None:
             found = replace(found, splits=splits[firsts][np.searchsorted(listed.images, found.rows)])
-        return replace(found, notes=[*found.notes, *again])
+        note = Note("The label file lists images without labels, so class folders are used, if any.")
+        return replace(found, notes=[note, *found.notes, *again])
 
     order = firsts[files.order(rows[firsts], lambda folder: 0)]
     labels: np.ndarray | Boxes

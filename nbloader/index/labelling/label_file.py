@@ -1,10 +1,12 @@
 """One label file as text, within the limits, and errors that say where in it something is wrong."""
 
+import codecs
 import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -15,6 +17,7 @@ from nbloader.storage.store import Store
 MOST_BYTES = 2 * 2**30
 MOST_LINE_LENGTH = 16 * 2**20
 _HEAD = 65536
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ class LabelFile:
     def of(cls, url: str, key: str | None, data: bytes) -> "LabelFile":
         from bs4 import UnicodeDammit
 
-        decoded = UnicodeDammit(data or b"\n", user_encodings=["utf-8", "windows-1252"])
+        decoded = UnicodeDammit(b"\n" if data in _EMPTY else data, user_encodings=["utf-8", "windows-1252"])
         if "\0" in (text := decoded.unicode_markup or ""):
             raise SourceError(
                 f"{url} is not text. If it is a workbook, Parquet or an archive, save it as CSV in UTF-8."
@@ -85,10 +88,18 @@ class LabelFile:
             if end < 0:
                 number = self.text.count("\n", 0, start) + 1
                 raise SourceError(
-                    f"{self.line(number)} is over 16 MB, the limit for a line. Put each image on its own line."
+                    f"{self.line(number)} is over 16 MB, the limit for a line. Give each image its own line."
                 )
             start = end + 1
-        return io.TextIOWrapper(io.BytesIO(self.text.encode()), "utf-8", newline="")
+        return chain.from_iterable(io.StringIO(piece, newline="") for piece in self._pieces())
+
+    def _pieces(self) -> Iterator[str]:
+        """Whole lines, some at a time: a StringIO takes four bytes for each letter."""
+        start = 0
+        while start < len(self.text):
+            end = self.text.find("\n", start + _HEAD) + 1 or len(self.text)
+            yield self.text[start:end]
+            start = end
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
         """The lines that are not blank, stripped, with their numbers."""

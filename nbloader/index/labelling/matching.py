@@ -11,7 +11,7 @@ import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.index.files import IMAGE_SUFFIXES, Files, glob_matcher
-from nbloader.index.labelled import NO_SPLIT, composed, split_in
+from nbloader.index.labelled import NO_SPLIT, composed, split_of_file, split_of_folder
 from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.folder_fits import Fit, FolderFits, is_url
 from nbloader.index.labelling.label_file import LabelFile
@@ -23,8 +23,8 @@ _EXTENSIONS = frozenset(suffix[1:] for suffix in IMAGE_SUFFIXES)
 
 class _Names(NamedTuple):
     of_row: list[str]
-    first: dict[str, int]  # by loose stem
-    shared: dict[str, dict[int, list[int]]]  # by loose stem and then by folder, where there are several
+    first: dict[int, int]  # by loose stem
+    shared: dict[int, dict[int, list[int]]]  # by loose stem and then by folder, where there are several
 
 
 class Matcher:
@@ -57,7 +57,7 @@ class Matcher:
     def match(self, entries: Entries, file: LabelFile) -> np.ndarray:
         """The listing's row for each entry, or NO_FILE. What was less than plain is added to its notes."""
         of_row, first, shared = self._names
-        folder_of, fits, file_split = self._folder_of, dict[str, Fit](), split_in(file.name)
+        folder_of, fits, file_split = self._folder_of, dict[str, Fit](), split_of_file(file.name)
         rows, ranks, loose, settled = array("q"), array("q"), list[int](), list[int]()
         for entry, id in enumerate(entries.ids):
             folder, name = _folder_and_name(id)
@@ -105,7 +105,7 @@ class Matcher:
         keys = {row: self._key(row) for row in rows}
         kept = [row for row in rows if self._is_included(keys[row])]
         if len(kept) > 1 and split != NO_SPLIT:
-            kept = [row for row in kept if split_in(keys[row].rpartition("/")[0]) == split] or kept
+            kept = [row for row in kept if split_of_folder(keys[row].rpartition("/")[0]) == split] or kept
         if len(kept) > 1:
             raise SourceError(
                 f"{entry} fits both {keys[kept[0]]} and {keys[kept[1]]}. Write more of its path and its "
@@ -134,8 +134,9 @@ def _stem(name: str) -> str:
     return stem if dot and extension.lower() in _EXTENSIONS else name
 
 
-def _loose(stem: str) -> str:
-    return stem.casefold().lstrip("0")
+def _loose(stem: str) -> int:
+    """The same for stems that may be one. A hash takes half the memory of text; names are compared later."""
+    return hash(stem.casefold().lstrip("0"))
 
 
 def _is_spelt(id: str, name: str) -> bool:
@@ -154,7 +155,7 @@ def _without_outranked(
     """Where ids compete for a file, the longest ending wins. A folder that loses is some other folder."""
     is_loose = np.zeros(len(rows), bool)
     is_loose[loose] = True
-    rows[is_loose & np.isin(rows, rows[~is_loose])] = NO_FILE
+    rows[loose[np.isin(rows[loose], rows[~is_loose])]] = NO_FILE
     best = np.zeros(rows.max(initial=0) + 2, np.int64)
     np.maximum.at(best, rows, ranks)
     losers = np.flatnonzero((rows != NO_FILE) & (ranks < best[rows])).tolist()

@@ -14,6 +14,7 @@ from nbloader.index.notes import counted, some_of
 from nbloader.index.samples import Note
 
 MOST_CLASSES = 1_000_000
+_MOST_IN_VECTOR = 50_000
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -108,7 +109,7 @@ def _indices(labels: np.ndarray, names: dict[int, str], warn: bool) -> Values:
     classes = tuple(
         composed(names.get(number, str(number))) for number in range(max([labels.max(), *names]) + 1)
     )
-    gaps = [classes[number] for number in np.setdiff1d(np.arange(len(classes)), labels).tolist()]
+    gaps = [classes[number] for number in np.flatnonzero(~np.isin(range(len(classes)), labels))]
     text = (
         f"The labels are used as they are, from 0 to {len(classes) - 1}, which leaves "
         f"{counted(len(gaps), 'class')} with no image: {some_of(gaps)}."
@@ -135,9 +136,9 @@ def _names(texts: list[str], refusal: Refusal) -> Values:
 
 
 def _vectors(cells: list[Cell], entries: Entries, refusal: Refusal) -> Values:
-    vectors = [cell if isinstance(cell, tuple) else (cell,) for cell in cells]
     if entries.names:
-        return _multi_hot(vectors, entries.names)
+        return _multi_hot(cells, entries.names, refusal)
+    vectors = [cell if isinstance(cell, tuple) else (cell,) for cell in cells]
     width = len(vectors[0])
     for cell, vector in zip(cells, vectors, strict=True):
         if len(vector) != width:
@@ -150,12 +151,16 @@ def _vectors(cells: list[Cell], entries: Entries, refusal: Refusal) -> Values:
     return Values(_float32(numbers[codes].reshape(-1, width), cells, refusal), notes=[note])
 
 
-def _multi_hot(vectors: list[tuple[str, ...]], names: dict[int, str]) -> Values:
-    """Each vector lists the ids of an image's classes."""
-    width = max(names) + 1
-    labels = np.zeros((len(vectors), width), np.float32)
-    for row, ids in enumerate(vectors):
-        labels[row, list(map(int, ids))] = 1
+def _multi_hot(cells: list[Cell], names: dict[int, str], refusal: Refusal) -> Values:
+    """Each cell lists the ids of an image's classes."""
+    width, known = max(names) + 1, set(map(str, names))
+    if width > _MOST_IN_VECTOR:
+        raise refusal(cells[0], f"of {width:,} classes. The limit for a vector is {_MOST_IN_VECTOR:,}.")
+    labels = np.zeros((len(cells), width), np.float32)
+    for row, cell in enumerate(cells):
+        if isinstance(cell, str) or not known.issuperset(cell):
+            raise refusal(cell, "which is not a list of ids that the class-map names. Mend that line.")
+        labels[row, list(map(int, cell))] = 1
     meanings = [f"{number}: {names.get(number, number)}" for number in range(width)]
     return Values(
         labels, notes=[Note(f"Each label is a vector with a 0 or 1 for each of {width} classes.", meanings)]
