@@ -42,6 +42,7 @@ class FaultProxy:
         self.waiting = self.most_waiting = 0  # requests in their delay
         self.injected = Counter()
         self.clients = set()
+        self.buffer = memoryview(bytearray(256 * 1024))  # or asyncio maps and unmaps as much for each read
         self._rules = []
         self._random = random.Random(seed)
         self._port = 0
@@ -119,7 +120,7 @@ class FaultProxy:
                 client.reset()
 
 
-class _Client(asyncio.Protocol):
+class _Client(asyncio.BufferedProtocol):
     """One client's connection, with its own connection to the server."""
 
     def __init__(self, proxy):
@@ -145,10 +146,13 @@ class _Client(asyncio.Protocol):
             self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
         self.transport.abort()
 
-    def data_received(self, data):
-        self.held += data
+    def get_buffer(self, _):
+        return self.proxy.buffer
+
+    def buffer_updated(self, count):
+        self.held += self.proxy.buffer[:count]
         if self.body_left:
-            self.body_left -= len(data)
+            self.body_left -= count
             if self.passing:
                 self._pass_on()
         elif (end := self.held.find(b"\r\n\r\n")) >= 0:
@@ -190,13 +194,16 @@ class _Client(asyncio.Protocol):
         self.held, self.passing = b"", True
 
 
-class _Server(asyncio.Protocol):
+class _Server(asyncio.BufferedProtocol):
     def __init__(self, client):
         self.client = client
         self.answer = b""
 
-    def data_received(self, data):
-        transport = self.client.transport
+    def get_buffer(self, _):
+        return self.client.proxy.buffer
+
+    def buffer_updated(self, count):
+        data, transport = bytes(self.client.proxy.buffer[:count]), self.client.transport
         if transport.is_closing():
             return
         if self.client.fault != "half" or data.startswith(b"HTTP/1.1 100"):

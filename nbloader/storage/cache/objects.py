@@ -10,7 +10,7 @@ from pathlib import Path
 from nbloader.errors import warn
 from nbloader.storage.cache.entries import checksums, entry_size, read_entry, write_entry
 from nbloader.storage.cache.folder import cache_folder, make_inside, name_for, require_private
-from nbloader.storage.cache.quota import JANITOR, LEDGER, Quota
+from nbloader.storage.cache.quota import JANITOR, LEDGER, Quota, on_disk
 from nbloader.storage.listing import Listing, ObjectRef
 
 _REST_SECONDS = 60.0
@@ -68,7 +68,7 @@ class DiskCache:
         unfinished = f"{path}.part"
         try:
             make_inside(self._root, self._folder)
-            with FileLock(f"{path}.lock"):
+            with FileLock(f"{path}.lock", timeout=_REST_SECONDS):
                 self._discard(unfinished, ref)  # left by a kill
                 if os.path.exists(path) or not self._take_room(ref):
                     return
@@ -82,6 +82,8 @@ class DiskCache:
                     os.replace(unfinished, path)
                 finally:
                     self._discard(unfinished, ref)
+        except TimeoutError:  # the process that has it is stuck, or on a slow line
+            self._resting_until = time.monotonic() + _REST_SECONDS
         except OSError as error:
             self._rest(error)
 
@@ -108,9 +110,8 @@ class DiskCache:
         if not marker.exists():
             unlisted = set(os.listdir(self._folder)) - {LEDGER}
             unlisted.difference_update(_name_of(listing.ref(row)) for row in range(len(listing)))
-            for name in unlisted:
-                (self._folder / name).unlink(missing_ok=True)
-            self._quota.recount()
+            if freed := sum(_delete(self._folder / name) for name in unlisted if "." not in name):
+                self._quota.release(freed)
             marker.touch()
 
     def _take_room(self, ref: ObjectRef) -> bool:
@@ -133,6 +134,15 @@ class DiskCache:
                 f"The disk cache in {self._root} cannot be written: {error.strerror}. What it lacks is read "
                 'from S3 in each epoch. Name another folder with cache_dir=, or give cache="memory".'
             )
+
+
+def _delete(path: Path) -> int:
+    try:
+        size = path.stat().st_size
+        path.unlink()
+    except OSError:
+        return 0
+    return on_disk(size)
 
 
 def _name_of(ref: ObjectRef) -> str:

@@ -78,11 +78,11 @@ class Quota:
         used, limit = self.usage()
         return limit - used + sum(map(_booked, self._idle_sources()))
 
-    def recount(self) -> None:
-        size = _size_of(self._folder)
+    def release(self, size: int) -> None:
+        """Takes deleted entries off the ledger, for any process to use."""
         with self._lock, self._turn():
-            (self._folder / LEDGER).write_text(str(size))
-            self._in_hand, self._refused_until = 0, 0.0
+            (self._folder / LEDGER).write_text(str(max(_booked(self._folder) - size, 0)))
+            self._refused_until = 0.0
 
     def _book(self, needed: int, ahead: int) -> int:
         make_inside(self._root, self._folder)

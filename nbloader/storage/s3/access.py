@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -50,10 +51,11 @@ class Access:
     def new_client(self) -> Client:
         """Looks for credentials anew. It tries nothing twice: the retries are ours."""
         with SETTING_UP:
-            import boto3
             import botocore.session
             from botocore.config import Config
             from botocore.exceptions import ProfileNotFound
+
+            models = _service_models()
 
         # A silent socket is given up well before the object is, so that there is time to try another.
         silence = max(self.read_timeout / 4, min(self.read_timeout, 10))
@@ -64,12 +66,13 @@ class Access:
             read_timeout=silence,
             max_pool_connections=MOST_CONNECTIONS,
         )
+        session = botocore.session.Session(profile=self.profile)
+        session.register_component("data_loader", models)
         try:
-            session = boto3.Session(profile_name=self.profile, region_name=self.region)
-            client = session.client("s3", endpoint_url=self.endpoint, config=config)
+            client = session.create_client("s3", self.region, endpoint_url=self.endpoint, config=config)
         except ProfileNotFound as error:
             name = error.kwargs["profile"]
-            hint = did_you_mean(name, botocore.session.Session().available_profiles)
+            hint = did_you_mean(name, session.available_profiles)
             fix = hint or " Check aws_profile= and AWS_PROFILE against `aws configure list-profiles`."
             raise SourceError(f"There is no AWS profile {name!r}.{fix}") from None
         client.meta.events.register("before-parse.s3.ListObjectsV2", read_page)
@@ -78,6 +81,14 @@ class Access:
         return Client(
             client, None if _PLAIN_AWS.fullmatch(endpoint) else endpoint, credentials and credentials.method
         )
+
+
+@cache
+def _service_models() -> Any:
+    """Reading them is most of the cost of a client, so all sessions share them."""
+    from botocore.loaders import create_loader
+
+    return create_loader()
 
 
 def _checked(endpoint: str) -> str:

@@ -51,7 +51,7 @@ class Bucket:
     def call(self, operation: str, **parameters: Any) -> Any:
         """One request through boto3, which follows a redirection to another region."""
         answer = getattr(self.client.boto, operation)(**parameters)
-        self.has_answered = True
+        self.has_answered |= operation != "list_objects_v2" or "Page" in answer
         self._region = _region_in(answer) or self._region
         return answer
 

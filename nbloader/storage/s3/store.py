@@ -76,7 +76,8 @@ class S3Store(Store):
             self._server = FindEndpoint(bucket, self.root, ReadStats()).wait()
         identity = f"{self._server} {self.root}"
         cache = DiskCache(identity, self._cache_dir, self._cache_size) if self._uses_cache else None
-        return _Live(bucket, identity, cache, cache and Downloads(bucket, self._prefix, self.stats, cache))
+        downloads = Downloads(bucket, self._prefix, self.stats, cache) if cache else None
+        return _Live(bucket, identity, cache, downloads)
 
     @property
     def is_slow(self) -> bool:
@@ -153,4 +154,4 @@ class S3Store(Store):
 
     def describe_cache(self) -> str | None:
         cache = self._live.cache
-        return cache and cache.describe()
+        return cache.describe() if cache else None

@@ -1,0 +1,174 @@
+import json
+import sys
+import traceback
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+import nbloader
+from nbloader.errors import NbloaderWarning, ReadError, SourceError
+from tests.support.made_up_s3 import Handler, LoopbackServer, MadeUpS3
+from tests.support.offline import SECRET_KEY
+from tests.support.stores import files_in, one_pass, read_all, refs_of, samples_in, store_at
+
+TOKEN = "dummy-session-token"
+
+
+@pytest.fixture
+def server(pets, monkeypatch):
+    with MadeUpS3(files_in(pets)) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        yield server
+
+
+@pytest.fixture
+def _no_keys(monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+class _Role(Handler):
+    def do_GET(self):
+        if self.server.key is None:
+            return self.answer(403, f"no more of {TOKEN}".encode())
+        expiry = datetime.now(timezone.utc) + timedelta(hours=1)
+        role = {"AccessKeyId": self.server.key, "SecretAccessKey": SECRET_KEY, "Token": TOKEN}
+        return self.answer(200, json.dumps(role | {"Expiration": f"{expiry:%Y-%m-%dT%H:%M:%SZ}"}).encode())
+
+
+@pytest.fixture
+def role(server, monkeypatch, _no_keys):
+    """A container's credentials service. S3 takes only the key that it now gives out."""
+    with LoopbackServer(_Role) as role:
+        role.key = "first"
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", role.endpoint + "/role")
+        server.gate = lambda request: request.signed_with[0] != role.key and (400, "ExpiredToken", TOKEN)
+        yield role
+
+
+def accept_only(server, key):
+    server.gate = lambda request: request.signed_with[0] != key and (403, "InvalidAccessKeyId")
+
+
+@pytest.mark.filterwarnings("error::nbloader.errors.NbloaderWarning")
+def test_an_epoch_goes_on_while_credentials_rotate(server, role, pets):
+    server.objects = {f"{copy}/{key}": data for key, data in files_in(pets).items() for copy in range(30)}
+    server.keys = sorted(server.objects)
+    seen = []
+    for batch in nbloader.load("s3://bucket", cache="off", size=8, fields=("image", "key")):
+        if not seen:
+            role.key, before = "second", server.count("get")
+        seen += samples_in(batch)
+    assert before < 900
+    assert sorted(key for key, _ in seen) == server.keys
+
+
+def test_the_connector_takes_up_rotated_credentials(server, role):
+    store = store_at("s3://bucket", cache="off")
+    refs = refs_of(store)
+    store.read(refs[0])
+    role.key = "second"
+    assert {ref.key: store.read(ref) for ref in refs} == server.objects
+    assert server.count("get", by_connector=True) >= 25
+
+
+def test_credentials_that_cannot_be_renewed(server, role):
+    store = store_at("s3://bucket", cache="off")
+    ref = refs_of(store)[0]
+    role.key = None
+    with pytest.raises(ReadError, match=r"bird/0000.jpg .*credentials .*cannot be .*renewed") as failure:
+        store.read(ref)
+    assert TOKEN not in "".join(traceback.format_exception(failure.value))
+    role.key = "third"
+    assert store.read(ref)
+
+
+@pytest.mark.usefixtures("_no_keys")
+def test_no_credentials_then_a_file_of_them(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    with pytest.raises(SourceError, match=r"no AWS credentials were found.*anonymous=True"):
+        store_at("s3://bucket").list()
+    (tmp_path / "keys").write_text("[default]\naws_access_key_id=new\naws_secret_access_key=x\n")
+    accept_only(server, "new")
+    assert read_all(store_at("s3://bucket")) == server.objects
+
+
+@pytest.mark.usefixtures("_no_keys")
+def test_a_public_bucket(server):
+    accept_only(server, None)
+    assert read_all(store_at("s3://bucket", anonymous=True)) == server.objects
+    assert server.count("get", by_connector=True)
+
+
+@pytest.mark.parametrize("through_process", [False, True])
+def test_a_profile(server, tmp_path, monkeypatch, through_process):
+    keys = {"Version": 1, "AccessKeyId": "team", "SecretAccessKey": "x"}
+    (tmp_path / "keys.py").write_text(f"print({json.dumps(keys)!r})")
+    process = f"credential_process={sys.executable} {tmp_path / 'keys.py'}"
+    settings = process if through_process else "aws_access_key_id=team\naws_secret_access_key=x"
+    (tmp_path / "config").write_text(f"[profile research]\n{settings}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    accept_only(server, "team")
+    assert read_all(store_at("s3://bucket", aws_profile="research")) == server.objects
+    assert server.count("get", by_connector=True)
+    with pytest.raises(SourceError, match=r"no AWS profile 'reserch'. Did you mean 'research'"):
+        store_at("s3://bucket", aws_profile="reserch").list()
+    with pytest.raises(SourceError, match="does not accept the AWS credentials"):
+        store_at("s3://bucket").list()
+
+
+@pytest.mark.usefixtures("_no_keys")
+def test_credentials_that_only_boto3_understands(server, tmp_path, monkeypatch):
+    (tmp_path / "boto").write_text("[Credentials]\naws_access_key_id=old\naws_secret_access_key=x\n")
+    monkeypatch.setenv("BOTO_CONFIG", str(tmp_path / "boto"))
+    accept_only(server, "old")
+    with pytest.warns(NbloaderWarning, match="read through boto3.*boto-config credentials") as warnings:
+        assert len(one_pass(nbloader.load("s3://bucket", size=8, fields=("image", "key")))) == 30
+    assert len([each for each in warnings if each.category is NbloaderWarning]) == 1
+
+
+def test_boto3_takes_over_where_the_connector_keeps_failing(server):
+    refused = []
+    server.gate = lambda request: request.is_connector and (refused.append(1) or (403, "AccessDenied"))
+    store = store_at("s3://bucket")
+    with pytest.warns(NbloaderWarning, match="read through boto3") as warnings:
+        assert {ref.key: store.read(ref) for ref in refs_of(store)} == server.objects
+    assert len([each for each in warnings if each.category is NbloaderWarning]) == 1
+    assert len(refused) < 10
+
+
+@pytest.mark.parametrize("has_listed", [True, False])
+def test_the_wrong_region_is_put_right(server, has_listed):
+    refs = refs_of(store_at("s3://bucket"))
+    server.region = "eu-north-1"
+    server.gate = lambda request: request.signed_with[1] != server.region and (301, "PermanentRedirect")
+    store = store_at("s3://bucket", region="us-west-2")
+    assert read_all(store, None if has_listed else refs) == server.objects
+    assert server.count("get", by_connector=True)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ((403, "InvalidObjectState"), "archived .*restore-object"),
+        ((403, "AccessDenied", "User: a is not authorized to perform: kms:Decrypt on b"), "KMS key"),
+        ((400, "KMS.DisabledException"), "KMS key"),
+        ((403, "AccessDenied", "Access Denied"), "permission is denied. Allow s3:GetObject"),
+        ((403, "RequestTimeTooSkewed"), "clock is wrong"),
+        ((400, "InvalidRequest", f"signed with {SECRET_KEY}"), r"status 400 \(InvalidRequest\)"),
+    ],
+)
+def test_a_refusal_is_named_at_once_and_never_skipped(server, refusal, message):
+    refused = []
+    server.gate = lambda request: request.key == "cat/0003.jpg" and (refused.append(1) or refusal)
+    loader = nbloader.load("s3://bucket", size=8, on_error="skip")
+    with pytest.raises(ReadError, match=f"s3://bucket/cat/0003.jpg cannot be read: .*{message}") as failure:
+        list(loader)
+    assert len(refused) <= 6
+    assert SECRET_KEY not in "".join(traceback.format_exception(failure.value))
+
+
+def test_no_permission_to_list(server):
+    server.gate = lambda request: (403, "AccessDenied")
+    with pytest.raises(SourceError, match=r"cannot be listed: permission is denied. Allow s3:ListBucket"):
+        nbloader.load("s3://bucket")

@@ -1,0 +1,95 @@
+import os
+import time
+
+import pytest
+
+from nbloader.errors import ReadError, SourceError
+from nbloader.storage.s3.pace import Pace
+from tests.support.fault_proxy import FAULTS, FaultProxy
+from tests.support.made_up_s3 import MadeUpS3
+from tests.support.stores import files_in, read_all, refs_of, store_at, wait_for
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_retried(fault, proxy, pets, pets_in_s3):
+    proxy.faults, proxy.fault_share = (fault,), 0.3
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off")
+    refs = refs_of(store)
+    assert read_all(store, refs) == files_in(pets)
+    spans = [ref._replace(span=(10, 200)) for ref in refs[:10]]
+    assert read_all(store, spans) == {ref.key: files_in(pets)[ref.key][10:200] for ref in spans}
+    assert proxy.injected[fault] > 5
+
+
+def test_writes_are_retried(s3, proxy):
+    proxy.fault_share = 0.4
+    store = store_at(f"s3://{s3.new_bucket()}", endpoint=proxy.endpoint)
+    objects = {str(number): os.urandom(5000) for number in range(12)}
+    for key, data in objects.items():
+        store.write(key, data)
+    assert read_all(store) == objects
+
+
+@pytest.mark.parametrize(("fault", "cause"), [(500, "status 500"), (503, "slow down"), ("half", "broke")])
+def test_retries_are_bounded(fault, cause, proxy, pets_in_s3):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, read_timeout=1.5)
+    ref = refs_of(store)[0]
+    proxy.faults, proxy.fault_share = (fault,), 1
+    with pytest.raises(ReadError, match=f"bird/0000.jpg cannot be read: .*{cause}"):
+        store.read(ref._replace(span=(0, 500)))
+    assert 2 < proxy.gets < 20
+
+
+def test_a_silent_server_fails_a_listing(proxy, pets_in_s3):
+    proxy.silent()
+    with pytest.raises(SourceError, match=r"cannot be listed: (nothing came for 1 s|the server is silent)"):
+        store_at(pets_in_s3, endpoint=proxy.endpoint, read_timeout=1).list()
+
+
+def test_a_slow_answer_that_keeps_coming_does_not_time_out():
+    data = os.urandom(3_000_000)
+
+    def trickle(request):
+        if request.key:
+            write = request.wfile.write
+            request.wfile.write = lambda body: [
+                (write(body[start : start + 100_000]), time.sleep(0.1))
+                for start in range(0, len(body), 100_000)
+            ]
+
+    with MadeUpS3({"large": data}) as server:
+        server.gate = trickle
+        assert read_all(store_at("s3://bucket", endpoint=server.endpoint, read_timeout=2)) == {"large": data}
+
+
+def test_cancelled_reads_are_not_sent_or_retried(proxy, pets_in_s3):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off")
+    refs = refs_of(store)
+    proxy.refuse("bird", 502)
+    proxy.delay = 0.2
+    futures = [store.fetch(refs[0]) for _ in range(2000)]
+    assert all(future.cancel() for future in reversed(futures))
+    assert store.read(refs[-1])
+    wait_for(lambda: not store._live.bucket.dispatcher._watched)
+    assert proxy.gets < 200
+
+
+def test_a_busy_server_gets_fewer_reads_at_once():
+    objects = {str(number): b"x" for number in range(300)}
+    with MadeUpS3(objects) as server, FaultProxy(server.endpoint, delay=0.03, capacity=4) as proxy:
+        store = store_at("s3://bucket", endpoint=proxy.endpoint, cache="off")
+        assert read_all(store) == objects
+        assert store._live.bucket.dispatcher.pace.limit < 24
+
+
+def test_reads_in_flight_follow_the_latency():
+    def limit_after(*latencies):
+        pace = Pace()
+        for seconds in latencies:
+            for _ in range(300):
+                pace.note_answer(seconds)
+        return pace.limit
+
+    assert limit_after(0.002) == 32
+    assert limit_after(0.15) >= 100
+    assert limit_after(0.05, 8.0) <= 4  # a thin line, which the reads themselves have filled

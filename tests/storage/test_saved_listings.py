@@ -1,0 +1,88 @@
+import multiprocessing
+import os
+import time
+
+import pytest
+
+from nbloader.storage.cache import listings
+from tests.support.images import write_files
+from tests.support.made_up_s3 import MadeUpS3
+from tests.support.stores import refs_of, store_at
+
+
+@pytest.fixture
+def server():
+    with MadeUpS3({"a/1.jpg": b"1", "b/猫.jpg": b"22"}) as server:
+        yield server
+
+
+@pytest.fixture
+def _all_slow(monkeypatch):
+    monkeypatch.setattr(listings, "SLOW_SECONDS", -1)
+
+
+def listed(server, **options):
+    return store_at("s3://bucket", endpoint=server.endpoint, **options).list()
+
+
+def test_a_quick_listing_is_not_saved(server, monkeypatch):
+    monkeypatch.setattr(listings, "SLOW_SECONDS", 1000)
+    assert [listed(server).saved_at, listed(server).saved_at] == [None, None]
+
+
+@pytest.mark.usefixtures("_all_slow")
+class TestASlowListing:
+    def test_is_used_again_until_a_refresh(self, server):
+        first = refs_of(store_at("s3://bucket", endpoint=server.endpoint))
+        server.keys.pop()
+        assert refs_of(store_at("s3://bucket", endpoint=server.endpoint)) == first
+        assert listed(server).saved_at == pytest.approx(time.time(), abs=100)
+        assert listed(server, refresh=True).saved_at is None
+        assert list(listed(server).keys) == ["a/1.jpg"]
+
+    def test_lasts_a_day(self, server, monkeypatch):
+        listed(server)
+        now = time.time()
+        monkeypatch.setattr(time, "time", lambda: now + 23 * 3600)
+        assert listed(server).saved_at
+        monkeypatch.setattr(time, "time", lambda: now + 25 * 3600)
+        assert listed(server).saved_at is None
+
+    def test_belongs_to_one_endpoint(self, server):
+        listed(server)
+        with MadeUpS3({"other.jpg": b""}) as other:
+            assert list(listed(other).keys) == ["other.jpg"]
+
+    def test_is_never_wrong_after_damage(self, server, cache_dir):
+        right = refs_of(store_at("s3://bucket", endpoint=server.endpoint))
+        (path,) = cache_dir.rglob("*.npz")
+        whole = path.read_bytes()
+        cuts = [whole[:length] for length in (0, 10, len(whole) // 2)]
+        flips = [whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :] for at in range(0, len(whole), 13)]
+        saved = listings.SavedListing(f"{server.endpoint} s3://bucket", None, refresh=False)
+        for damaged in cuts + flips:
+            path.write_bytes(damaged)
+            listing = saved.or_else(lambda: listings.Listing.of(right))
+            assert [listing.ref(row) for row in range(len(listing))] == right
+
+    def test_of_a_folder_is_forgotten_at_a_write(self, tmp_path):
+        store = store_at(write_files(tmp_path / "data", {"a": b""}))
+        assert [bool(store.list().saved_at) for _ in range(2)] == [False, True]
+        store.write("b", b"")
+        assert list(store.list().keys) == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_the_ranks_of_a_launch_list_once(server, monkeypatch, no_hedges):
+    def rank():
+        listing = listed(server, refresh=True)
+        os._exit(0 if len(listing) == 2 and listing.saved_at is None else 1)
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    for launch in (1, 2):
+        monkeypatch.setenv("MASTER_PORT", str(launch))
+        ranks = [multiprocessing.get_context("fork").Process(target=rank) for _ in range(3)]
+        for process in ranks:
+            process.start()
+        assert [process.join() or process.exitcode for process in ranks] == [0, 0, 0]
+        assert server.count("list") == launch
