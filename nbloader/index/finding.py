@@ -14,6 +14,7 @@ from nbloader.index.labelling.by_function import label_by_function
 from nbloader.index.notes import counted
 from nbloader.index.samples import Index, Note, labels_at
 from nbloader.index.selecting import Splits, select
+from nbloader.index.shards.reading import written_samples
 from nbloader.spec import OPTIONS, SPLITS, LoaderSpec
 from nbloader.storage.opening import open_store
 
@@ -21,9 +22,11 @@ from nbloader.storage.opening import open_store
 def find_samples(spec: LoaderSpec) -> Splits:
     """Every split of the source, in the order of SPLITS; `{None: index}` where it has none."""
     store = open_store(spec.source, spec)
-    files = Files.of(store, store.list())
-    files.require_images()
-    found = _indexes(files, _label(files, spec))
+    listing = store.list()
+    if (found := written_samples(store, listing, spec)) is None:
+        files = Files.of(store, listing)
+        files.require_images()
+        found = _indexes(files, _label(files, spec))
     if list(found) == ["train"] and not spec.split:  # there is nothing to choose among
         found = {None: replace(found["train"], split=None)}
     return select(found, spec)
