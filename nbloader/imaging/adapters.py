@@ -68,7 +68,7 @@ def _is_unit_float(image: Any) -> bool:
     )
 
 
-def _call_on_pil(step: Any, tensor: torch.Tensor, target: Target | None) -> Sample:
+def _call_on_pil(step: Any, tensor: Any, target: Target | None) -> Sample:
     if tensor.dtype != torch.uint8 and not _is_unit_float(tensor):
         raise ValueError("normalised values do not fit a PIL image")
     result, target = _call(step, as_pil(tensor), target)

@@ -20,7 +20,7 @@ _FORMATS = {
 
 
 def call(step: Any, image: Any, target: Target | None) -> tuple[Any, Target | None]:
-    if target is not None and "bboxes" not in (getattr(step, "processors", None) or {}):
+    if target is not None:
         step = _following_boxes(step)
     if hasattr(step, "set_random_seed"):
         step.set_random_seed(int(torch.randint(2**31, ())))
@@ -49,6 +49,8 @@ def _unit(image: Any, relative: bool) -> torch.Tensor:
 def _following_boxes(step: Any) -> Any:
     import albumentations
 
+    if isinstance(step, albumentations.Compose) and "bboxes" in step.processors:
+        return step
     steps, chance = (step.transforms, step.p) if type(step) is albumentations.Compose else ([step], 1.0)
     moves_pixels = any(not isinstance(each, albumentations.ImageOnlyTransform) for each in steps)
     if not moves_pixels:  # Albumentations warns where no step takes the boxes

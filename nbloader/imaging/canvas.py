@@ -45,8 +45,8 @@ class Canvas:
     def resize(self, width: int, height: int, mode: str) -> None:
         part = self._part(min(self.width / width, self.height / height) / OVERSAMPLING)
         shape = (width, height) if self._transposed else (height, width)
-        # Packed rows of RGB take torch's vectorised path without being copied pixel by pixel first.
-        packed = torch.from_numpy(np.ascontiguousarray(part)[None].transpose(0, 3, 1, 2))
+        # Only with exactly these strides does torch resize without first unpacking pixel by pixel.
+        packed = torch.from_numpy(np.ascontiguousarray(part).reshape(1, *part.shape).transpose(0, 3, 1, 2))
         self._replace(interpolate(packed, shape, mode=mode, antialias=True)[0], width, height)
         if self.boxes is not None:
             self.boxes = kernels.resize(self.boxes, [height, width])

@@ -29,8 +29,8 @@ def move_for(step: Any, on_tensor: bool) -> Move | None:
         if len(set(padding)) == 1 and padding[0] >= 0 and is_black and not step.pad_if_needed:
             return partial(_random_crop, *size, padding[0])
     if kind in (v1.Resize, v2.Resize) and (mode := _filter(step, on_tensor)) and step.max_size is None:
-        size = _lengths(step.size)
-        return partial(_resize, size, mode) if len(size) in (1, 2) and min(size) > 0 else None
+        sides = _lengths(step.size)
+        return partial(_resize, sides, mode) if len(sides) in (1, 2) and min(sides) > 0 else None
     if kind in (v1.RandomResizedCrop, v2.RandomResizedCrop) and (mode := _filter(step, on_tensor)):
         size = _pair(step.size)
         return (
@@ -44,10 +44,10 @@ def _lengths(value: Any) -> tuple[int, ...]:
     return lengths if all(isinstance(length, int) for length in lengths) else ()
 
 
-def _pair(size: Any) -> tuple[int, ...]:
+def _pair(size: Any) -> tuple[int, int] | None:
     """Height and width."""
     lengths = _lengths(size)
-    return lengths if len(lengths) == 2 and min(lengths) > 0 else ()
+    return (lengths[0], lengths[1]) if len(lengths) == 2 and min(lengths) > 0 else None
 
 
 def _filter(step: Any, on_tensor: bool) -> str | None:

@@ -1,5 +1,6 @@
 """JPEG at full size or at 1/2, 1/4 or 1/8. Every decoder here gives the same pixels, at its own speed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,6 +12,9 @@ from nbloader.imaging.orientation import UPRIGHT, Turn
 
 MAGIC = b"\xff\xd8\xff"
 SCALES = (8, 4, 2, 1)
+
+#: Gives that many bytes to decode into.
+Space = Callable[[int], np.ndarray]
 
 _END = b"\xff\xd9"
 _METADATA, _SCAN = 0xE1, 0xDA
@@ -56,12 +60,14 @@ def scaled(length: int, scale: int) -> int:
     return -(-length // scale)
 
 
-def decode(data: bytes, header: Header, scale: int) -> np.ndarray:
+def decode(data: bytes, header: Header, scale: int, space: Space | None = None) -> np.ndarray:
     size = scaled(header.width, scale), scaled(header.height, scale)
     if header.ordinary and _simplejpeg():
         least = {"min_width": size[0], "min_height": size[1]} if scale > 1 else {}
         with suppress(ValueError, KeyError):  # Pillow decides what damage can be lived with
-            pixels = _simplejpeg().decode_jpeg(data, **least)
+            pixels = _simplejpeg().decode_jpeg(
+                data, buffer=space(3 * size[0] * size[1]) if space else None, **least
+            )
             if pixels.shape[1::-1] == size:
                 return pixels
     image = formats.open_image(data)

@@ -20,6 +20,7 @@ class Picture:
         self.name = name
         self.data = data
         self.keep = False
+        self.space: jpeg.Space | None = None  # for what is kept
         self.fields: dict[str, Any] = {}  # what a written data set stores beside the image
         self._exact = exact
         self._known_header: jpeg.Header | None = None
@@ -102,7 +103,7 @@ class Picture:
         pixels = self._decoded.get(scale)
         if pixels is None:
             try:
-                pixels = jpeg.decode(self.data, header, scale)
+                pixels = jpeg.decode(self.data, header, scale, self.space if self.keep else None)
             except Exception as error:
                 raise self._failure(error) from None
             if self.keep:

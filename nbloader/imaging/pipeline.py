@@ -131,11 +131,11 @@ class Pipeline:
 
     def middle(self, handover: Handover, watch: Stopwatch, entering: Callable[[int], object] = int) -> Made:
         """Given a seed, it leaves the global generators changed. `entering` hears each step's place."""
-        image, target, seed, name = handover
-        if isinstance(image, Picture):
-            image = image.upright()
+        given, target, seed, name = handover
+        if isinstance(given, Picture):
+            image = given.upright()
         else:
-            image = as_pil(image) if image.dtype == torch.uint8 else image.contiguous().clone()
+            image = as_pil(given) if given.dtype == torch.uint8 else given.contiguous().clone()
         watch.lap(DECODING)
         if target is not None:
             target = target | {"boxes": tracked(target["boxes"], size_of(image) or (0, 0))}

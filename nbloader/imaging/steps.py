@@ -18,7 +18,7 @@ Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 
 @dataclass(frozen=True)
 class OnArray:
-    """A step on HWC arrays that takes and gives the forms of torchvision's steps, so it also fits a Compose."""
+    """A step on HWC arrays that takes and gives torchvision's forms, so it also fits a stock Compose."""
 
     fn: Callable[[np.ndarray], np.ndarray]
     channels: str

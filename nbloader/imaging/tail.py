@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -22,9 +23,7 @@ class Tail:
             normalize = left.pop()
             mean, std = (_channels(values) for values in (normalize.mean, normalize.std))
             self._gain, self._offset = (1 / (255 * std)).float(), (-mean / std).float()
-        if left and type(left[-1]) in (v1.ToTensor, v2.ToTensor):
-            left.pop()
-        elif left and _scales_to_float(left[-1]):
+        if left and _scales_to_float(left[-1]):
             left.pop()
         elif self._gain is None:
             left = list(steps)
@@ -35,12 +34,11 @@ class Tail:
     def apply(
         self, pixels: torch.Tensor, dtype: torch.dtype, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """For one image or a batch, on any device. The arithmetic is in float32 whatever the dtype."""
-        if out is not None and dtype == torch.float32:
-            floats = out.copy_(pixels)
-        else:
-            layout = torch.contiguous_format if pixels.ndim == 3 else torch.preserve_format
-            floats = pixels.to(torch.float32, memory_format=layout)
+        """For one image on the host, or a batch on any device. It always computes in float32."""
+        if pixels.ndim == 3:  # NumPy separates interleaved channels twice as fast as torch
+            pixels = torch.from_numpy(np.ascontiguousarray(pixels.numpy()))
+        in_place = out is not None and out.dtype == torch.float32 and out.is_contiguous()
+        floats = out.copy_(pixels) if out is not None and in_place else pixels.float()
         if self._gain is None:
             floats.div_(255)
         elif floats.is_cpu:
@@ -48,9 +46,7 @@ class Tail:
         else:
             gain, offset = (each.to(floats.device, non_blocking=True) for each in (self._gain, self._offset))
             floats.mul_(gain).add_(offset)
-        if dtype == torch.float32:
-            return floats
-        return floats.to(dtype) if out is None else out.copy_(floats)
+        return floats if in_place else floats.to(dtype) if out is None else out.copy_(floats)
 
 
 def _channels(values: Any) -> torch.Tensor:
@@ -68,6 +64,8 @@ def _is_plain_normalize(step: Any) -> bool:
 
 
 def _scales_to_float(step: Any) -> bool:
+    if type(step) in (v1.ToTensor, v2.ToTensor):
+        return True
     if type(step) is v2.ToDtype:
         return step.dtype is torch.float32 and step.scale is True
     return type(step) in (v1.ConvertImageDtype, v2.ConvertImageDtype) and step.dtype is torch.float32

@@ -1,4 +1,4 @@
-"""From samples to a batch. It is a `collate_fn`, so it works the same in a loader that a framework rebuilt."""
+"""From samples to a batch. It is a `collate_fn`, so it also works in a loader that a framework rebuilt."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

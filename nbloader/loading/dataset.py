@@ -76,7 +76,7 @@ class ImageDataset(Dataset[Any]):
 
     @property
     def transform(self) -> Any:
-        """A preset's name may be assigned too. A pass takes the transform as it stands when the pass starts."""
+        """A preset's name may be assigned too. A pass takes the transform as it stands at its start."""
         return self._transform
 
     @transform.setter
@@ -264,7 +264,7 @@ class ImageDataset(Dataset[Any]):
 
 
 def ours(source: Any) -> tuple[ImageDataset, np.ndarray] | None:
-    """Our data set behind a loader or Subsets, and the row of each index. None if other code makes the samples."""
+    """Our data set behind a loader or Subsets, and each index's row. None if other code makes samples."""
     if isinstance(source, DataLoader):
         return ours(source.dataset)
     if type(source) is Subset and (found := ours(source.dataset)):

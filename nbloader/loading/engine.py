@@ -161,9 +161,8 @@ class Engine:
             picture = self.dataset.memory.get(row)
             ticket = self._ahead.want(self.dataset.index.ref(row)) if fetch and picture is None else None
             jobs.append(Job(row, mix(start.seed, start.epoch, row, repeat), picture, ticket))
-        return Order(
-            plan, jobs, self._shelf and Tray(len(jobs), self._shelf, self.pipeline, self._keep_uint8)
-        )
+        tray = Tray(len(jobs), self._shelf, self.pipeline, self._keep_uint8) if self._shelf else None
+        return Order(plan, jobs, tray)
 
     def _await(self, order: Order) -> None:
         if not self.threads and not self._is_stopped:

@@ -26,7 +26,7 @@ from nbloader.loading.memory import budget
 from nbloader.loading.plans import Plan, foreign_plans, own_plans
 from nbloader.loading.recipe import Recipe
 from nbloader.loading.sampler import EpochSampler, ShardedSampler, sampler_for
-from nbloader.loading.trays import Shelf
+from nbloader.loading.trays import Shelf, Spares
 from nbloader.loading.workers import WorkerPool
 from nbloader.spec import FIELDS, LoaderSpec
 
@@ -90,10 +90,14 @@ class Loader(DataLoader[Any]):
             self._own_sampler.clock if self._own_sampler is not None else Clock(seed, ranks_agree=False)
         )
         self._pool = WorkerPool()
+        self._spares = Spares()
         self._engines: list[weakref.ref[Engine]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_engines": [], "_iterator": None}
+
+    def check_worker_number_rationality(self) -> None:
+        """torch's warning about too many processes does not hold for threads."""
 
     def __repr__(self) -> str:
         return f"<nbloader.Loader in batches of {self.batch_size} over {self.dataset!r:.200}>"
@@ -123,6 +127,7 @@ class Loader(DataLoader[Any]):
             if engine := reference():
                 engine.stop()
         self._pool.close()
+        self._spares = Spares()
 
     # Passes
 
@@ -167,7 +172,7 @@ class Loader(DataLoader[Any]):
         if not (found and isinstance(collate, Collate)):
             yield from stock_batches(self, plans, start, getattr(collate, "assemble", collate))
             return
-        shelf = Shelf(collate.channels_last, _gpu_of(route)) if collate.stacks_images else None
+        shelf = Shelf(self._spares, collate.channels_last, _gpu_of(route)) if collate.stacks_images else None
         # Toward a GPU the images travel as uint8, a quarter of the bytes, and are normalised there.
         engine = Engine(*found, shelf, keep_uint8=_may_finish_on_device(route, found[0]))
         self._engines = [*(each for each in self._engines if each()), weakref.ref(engine)]
@@ -184,7 +189,7 @@ class Loader(DataLoader[Any]):
             engine.stop()
 
     def sample_batch(self, count: int) -> Any:
-        """The next pass's first `count` samples as a batch on the host, made on this thread. Moves no epoch."""
+        """The first `count` samples as a batch on the host, made on this thread. Moves no epoch."""
         start = self._clock.upcoming._replace(position=0)
         length = len(self.dataset)  # type: ignore[arg-type]
         for first in range(0, length, count):
@@ -228,7 +233,7 @@ class Loader(DataLoader[Any]):
         return spelling.to_magic(self._recipe().current(self.dataset))  # type: ignore[arg-type]
 
     def to_code(self) -> str:
-        """The Python call that builds this loader again, with the fields and device that its last loop got."""
+        """The Python call that builds this loader again, with the fields and device last used."""
         recipe = self._recipe()
         spec = recipe.current(self.dataset)  # type: ignore[arg-type]
         used = {

@@ -4,10 +4,13 @@ import os
 import threading
 from typing import Any
 
+import numpy as np
+
 from nbloader.imaging.picture import Picture
 from nbloader.machine import available_memory, local_ranks
 
 SHARE_OF_MEMORY = 1 / 3
+_BLOCK_BYTES = 64 * 2**20
 _ENTRY_BYTES = 1000  # the Python objects around a picture's pixels
 
 
@@ -29,11 +32,28 @@ class _Budget:
 budget = _Budget()
 
 
+class _Arena:
+    """Cuts pictures' memory from large blocks, which get huge pages: small pages cost as much as decoding."""
+
+    def __init__(self) -> None:
+        self._left = np.empty(0, np.uint8)
+
+    def __call__(self, size: int) -> np.ndarray:
+        if size > _BLOCK_BYTES // 8:
+            return np.empty(size, np.uint8)
+        with budget.lock:
+            if size > len(self._left):
+                self._left = np.empty(_BLOCK_BYTES, np.uint8)
+            piece, self._left = self._left[:size], self._left[size:]
+        return piece
+
+
 class PictureCache:
     def __init__(self, enabled: bool, owner: int | None = None) -> None:
         self.enabled = enabled
         self.nbytes = 0
         self.hits = 0
+        self._arena = _Arena()
         self._entries: dict[int, tuple[Picture, int]] = {}  # with the size at which each was counted
         # Only this process adds entries: a copy in each of a DataLoader's workers would multiply the memory.
         self._owner = owner or os.getpid()
@@ -56,6 +76,7 @@ class PictureCache:
     def prepare(self, picture: Picture) -> None:
         """Before a use: tells the picture whether to keep what it decodes."""
         picture.keep = self.enabled and os.getpid() == self._owner and budget.used < budget.limit
+        picture.space = self._arena
 
     def settle(self, row: int, picture: Picture) -> None:
         """After a use: counts what the picture now holds."""

@@ -1,6 +1,8 @@
 """What passes between a loader and its workers."""
 
 import io
+import marshal
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,6 +20,8 @@ class Briefing(NamedTuple):
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         # As arrays, tensors pickle much faster, and without the rest of the storage that they view.
         is_simple = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
         if is_simple and value.dtype in (torch.uint8, torch.float32) and value.ndim == 3:

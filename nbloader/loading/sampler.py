@@ -39,7 +39,7 @@ class EpochSampler(Sampler[int]):
         self.clock.set_epoch(operator.index(epoch))
 
     def share(self, start: Place) -> tuple[np.ndarray, int]:
-        """This rank's indices from a position on, and how many at their end only pad it to the others' length."""
+        """This rank's indices from a position on, and how many at their end are padding."""
         count = len(self.data_source)
         order = permutation(count, mix(start.seed, start.epoch)) if self.shuffle else np.arange(count)
         remaining = order[start.position :]
@@ -66,7 +66,7 @@ class InOrderSampler(EpochSampler, SequentialSampler):
     """Frameworks that replace a sampler read from its type whether to shuffle."""
 
 
-class ShardedSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[misc]
+class ShardedSampler(EpochSampler, DistributedSampler[int]):  # type: ignore[override]
     """Frameworks read from its type that it needs no further sharding. With one process it has everything."""
 
     @property

@@ -31,7 +31,8 @@ def restored(state: Any, identity: Identity) -> Place:
         raise StateError(f"This is not what a loader's state_dict() returns: {state!r:.100}")
     if state["version"] != VERSION:
         raise StateError(
-            f"The state has format version {state['version']}, and this nbloader reads {VERSION}. Upgrade nbloader."
+            f"The state has format version {state['version']}, and this nbloader reads {VERSION}. "
+            "Upgrade nbloader."
         )
     for name, kind in _TYPES.items():
         if type(state.get(name)) is not kind:

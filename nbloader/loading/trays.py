@@ -4,6 +4,8 @@ import math
 import threading
 import weakref
 from collections import deque
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,36 +15,46 @@ from nbloader.imaging.pipeline import Made, Pipeline
 _ALIGNMENT = 64
 
 
-class Shelf:
-    """One pass's supply of empty batches. Fresh memory costs a page fault for each page, so it is used again,
-    but only once the user has let go of every view of it."""
+class Spares:
+    """A loader's batch memory. Fresh memory costs a page fault for each page, so a block is used again, but
+    only once the user has let go of every view of it."""
 
-    def __init__(self, channels_last: bool, pin_for: int | None) -> None:
-        self._channels_last = channels_last
-        self._pin_for = pin_for  # a GPU's index
-        self._spare: deque[np.ndarray] = deque(maxlen=3)
+    def __init__(self) -> None:
+        self._blocks: deque[np.ndarray] = deque(maxlen=4)
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if self._pin_for is None:
-            flat = torch.from_numpy(self._lend(math.prod(shape) * dtype.itemsize)).view(dtype)
-        else:
-            with torch.cuda.device(self._pin_for):  # torch's pinned allocator does its own reuse
-                flat = torch.empty(math.prod(shape), dtype=dtype, pin_memory=True)
-        if self._channels_last and len(shape) == 4:
-            return flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach()
-        return flat.view(shape).detach()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spares, ()
 
-    def _lend(self, size: int) -> np.ndarray:
+    def lend(self, size: int) -> np.ndarray:
         try:
-            block = self._spare.pop()
+            block = self._blocks.pop()
         except IndexError:
             block = None
-        if block is None or len(block) != size + _ALIGNMENT:
+        if block is None or len(block) < size + _ALIGNMENT:
             block = np.empty(size + _ALIGNMENT, np.uint8)
         first = -block.__array_interface__["data"][0] % _ALIGNMENT
         lent = block[first : first + size]
-        weakref.finalize(lent, self._spare.append, block).atexit = False
+        weakref.finalize(lent, self._blocks.append, block).atexit = False
         return lent
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One pass's supply of empty batches."""
+
+    spares: Spares
+    channels_last: bool
+    pin_for: int | None  # a GPU's index
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.pin_for is None:
+            flat = torch.from_numpy(self.spares.lend(math.prod(shape) * dtype.itemsize)).view(dtype)
+        else:
+            with torch.cuda.device(self.pin_for):  # torch's pinned allocator does its own reuse
+                flat = torch.empty(math.prod(shape), dtype=dtype, pin_memory=True)
+        if self.channels_last and len(shape) == 4:
+            return flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach()
+        return flat.view(shape).detach()
 
 
 class Tray:

@@ -113,7 +113,7 @@ class Shift:
         self._over = False
 
     def start(self, count: int) -> None:
-        """Raises if a worker cannot load the pipeline. A thread does the waiting, so it can be interrupted."""
+        """Raises if a worker cannot load the pipeline. A thread waits, so that this can be interrupted."""
         self._pool.fill(count)
         self._idle = self._pool.idle
         failures: list[Exception] = []
