@@ -1,0 +1,57 @@
+"""The line in a widget that shows progress, a remark or an error."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ipywidgets as widgets
+
+from nbloader.errors import NbloaderError
+from nbloader.notebook.mistakes import users_traceback
+from nbloader.notebook.widgets import parts
+from nbloader.views import markup
+
+
+class Status:
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self.cancel = parts.button("Cancel", "Stop this work")
+        self._bar = widgets.FloatProgress(max=1).add_class("nbl-progress")
+        self._text = parts.html("nbl-grow")
+        self.box = parts.row(self._bar, self._text, self.cancel, kind="nbl-status")
+        self.clear()
+
+    def clear(self) -> None:
+        self._set("")
+
+    def say(self, text: str, colour: str = markup.NEUTRAL) -> None:
+        self._set(markup.note(text, colour=colour))
+
+    def busy(self, doing: str, done: int, total: int | None) -> None:
+        count = f" {done:,} of {total:,}" if total else f" {done:,}" if done else ""
+        self._bar.value = done / total if total else 1
+        (self._bar.remove_class if total else self._bar.add_class)("nbl-endless")
+        self._set(markup.muted(f"{doing}…{count}"), is_busy=True)
+
+    def fail(self, error: BaseException) -> None:
+        told = (
+            [str(error)] if isinstance(error, NbloaderError) else traceback.format_exception(error, limit=-3)
+        )
+        first, *rest = "\n".join(part.rstrip() for part in [*told, *users_traceback(error)]).split("\n")
+        details = (markup.tag("div", markup.code(line), style="white-space:pre-wrap") for line in rest)
+        self._set(markup.note(markup.join(first, *details), colour=markup.FAILURE))
+        self.error = error.with_traceback(None)
+
+    @contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        """An exception in a widget's callback would vanish."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def _set(self, content: str, is_busy: bool = False) -> None:
+        self.error = None
+        parts.write(self._text, content)
+        parts.show(self._bar, self.cancel, when=is_busy)
+        parts.show(self.box, when=bool(content))
