@@ -45,7 +45,8 @@ class Picture:
 
     @property
     def nbytes(self) -> int:
-        return len(self.data) + sum(pixels.nbytes for pixels in list(self._decoded.values()))
+        stored = len(self.data) + getattr(self.fields, "nbytes", 0)
+        return stored + sum(pixels.nbytes for pixels in list(self._decoded.values()))
 
     def upright(self) -> Image.Image | torch.Tensor:
         """A copy of the whole image: PIL RGB, or a CHW tensor where the file holds floats."""

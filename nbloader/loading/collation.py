@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 from nbloader.delivery.batch_transforms import apply_batch_transform
 from nbloader.errors import BatchError
 from nbloader.imaging.forms import as_float
+from nbloader.spec import FIELDS
 
 Fields = str | tuple[str, ...] | Mapping[str, str]
 
@@ -67,6 +68,8 @@ class Collate:
         if name == "image":
             stacked = getattr(samples, "stacked", None)
             return self._images(values, getattr(samples, "keys", ())) if stacked is None else stacked
+        if name not in FIELDS:
+            return _stored_column(values)
         shapes = {getattr(value, "shape", None) for value in values}
         return (
             list(values) if (name == "label" and self.boxes) or len(shapes) > 1 else default_collate(values)
@@ -81,6 +84,17 @@ class Collate:
         if self.channels_last and isinstance(batch, torch.Tensor) and batch.ndim == 4:
             return batch.contiguous(memory_format=torch.channels_last)
         return batch
+
+
+def _stored_column(values: Sequence[Any]) -> Any:
+    """A written data set's own field: a tensor of numbers or of arrays that are alike, else a list."""
+    are_tensors = all(isinstance(value, torch.Tensor) for value in values)
+    if are_tensors and len({(value.shape, value.dtype) for value in values}) == 1:
+        return torch.stack(list(values))
+    if all(isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63) for value in values):
+        has_floats = any(isinstance(value, float) for value in values)
+        return torch.tensor(values, dtype=torch.float64 if has_floats else None)
+    return list(values)
 
 
 def _require_one_size(images: list[Any], keys: Sequence[str]) -> None:

@@ -11,11 +11,11 @@ import torch
 
 
 class Briefing(NamedTuple):
-    """A pass's pipeline, and what is needed to import the modules that it names."""
+    """What a worker is to do, and what is needed to import the modules that it names."""
 
     path: list[str]
     folder: str
-    pipeline: bytes
+    work: bytes  # a function of a message and of a function that notes its place
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -1,4 +1,4 @@
-"""A worker process: a fresh interpreter that runs the middle of a pipeline, one sample at a time."""
+"""A worker process: a fresh interpreter that does the work of its briefing, one message at a time."""
 
 import faulthandler
 import importlib
@@ -34,14 +34,13 @@ def _serve(channel: Connection, log: int) -> None:
     import torch
 
     from nbloader.errors import NbloaderError, TransformError
-    from nbloader.imaging.stopwatch import Stopwatch
     from nbloader.loading.messages import Briefing, packed
 
     def entering(place: int) -> None:
         os.pwrite(log, (place + 1).to_bytes(PLACE_BYTES, "little"), 0)
 
     torch.set_num_threads(1)
-    pipeline: Any = None
+    work: Any = None
     while True:
         message = pickle.loads(channel.recv_bytes())
         try:
@@ -49,12 +48,11 @@ def _serve(channel: Connection, log: int) -> None:
                 sys.path[:] = message.path
                 os.chdir(message.folder)
                 importlib.invalidate_caches()
-                pipeline, reply = pickle.loads(message.pipeline), packed(None)
+                work, reply = pickle.loads(message.work), packed(None)
             else:
-                watch = Stopwatch()
-                made = pipeline.middle(message, watch, entering)
+                made = work(message, entering)
                 entering(-1)
-                reply = packed((made, dict(watch.seconds)))
+                reply = packed(made)
         except NbloaderError as error:
             reply = packed(error)
         except Exception as error:

@@ -4,6 +4,8 @@ They are fresh interpreters: the S3 connector does not survive a fork, and `mult
 import the user's script again.
 """
 
+from __future__ import annotations
+
 import multiprocessing
 import os
 import pickle
@@ -13,16 +15,20 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbloader.errors import NbloaderError, TransformError
-from nbloader.imaging.pipeline import Handover, Made, Pipeline
 from nbloader.imaging.stopwatch import Stopwatch
 from nbloader.loading.read_ahead import PATIENCE
 from nbloader.loading.worker import PLACE_BYTES
+
+if TYPE_CHECKING:  # it imports torchvision, which transform_dataset does without
+    from nbloader.imaging.pipeline import Handover, Made, Pipeline
 
 _START = (
     "import sys; numbers, sys.path[:] = sys.argv[1:4], sys.argv[4:]; "
@@ -99,6 +105,11 @@ class WorkerPool:
         self.workers, self.idle, self._owner = [], SimpleQueue(), os.getpid()
 
 
+def _timed_middle(pipeline: Pipeline, handover: Handover, entering: Callable[[int], None]) -> Any:
+    watch = Stopwatch()
+    return pipeline.middle(handover, watch, entering), dict(watch.seconds)
+
+
 class Shift:
     """One pass's use of the pool. Called like `Pipeline.middle`, from any thread."""
 
@@ -108,7 +119,8 @@ class Shift:
         self._pool = pool
         self._pipeline = pipeline
         self._packed = messages.packed
-        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), bytes(self._packed(pipeline))))
+        work = bytes(self._packed(partial(_timed_middle, pipeline)))
+        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), work))
         self._busy: set[Worker] = set()
         self._over = False
 
