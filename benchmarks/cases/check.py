@@ -10,13 +10,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import DataLoader
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
 
 import nbloader
-from benchmarks.harness import Figure, epoch_rate, heavy_photos, interleaved, seconds
-from nbloader.machine import usable_cores
+from benchmarks.harness import Figure, heavy_photos, interleaved, seconds
+from benchmarks.rivals import best_stock, stock_measures
 from nbloader.views.check.likeness import SKETCH_BYTES, groups_of_copies
 from tests.support.images import PHOTOS
 
@@ -24,22 +21,24 @@ _EACH = 10  # of each kind of planted fault
 
 
 def rates(folder):
-    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    steps.append(transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
-    stock = DataLoader(ImageFolder(folder, transforms.Compose(steps)), 64, True, num_workers=usable_cores())
     whole = nbloader.load(folder)
     count = len(whole.dataset)
     tenth = nbloader.load(folder, limit=count // 10)
     found = interleaved(
-        {
-            "stock": lambda: epoch_rate(stock),
+        stock_measures(folder)
+        | {
             "whole": lambda: seconds(lambda: nbloader.check(whole)),
             "tenth": lambda: seconds(lambda: nbloader.check(tenth)),
         }
     )
-    detail = f"{count / found['whole']:.0f} against {found['stock']:.0f} images/s"
+    detail = f"{count / found['whole']:.0f} against {best_stock(found):.0f} images/s"
     yield Figure(
-        "check, against the stock loader", count / found["whole"] / found["stock"], "times", 1, None, detail
+        "check, against the stock loader",
+        count / found["whole"] / best_stock(found),
+        "times",
+        1,
+        None,
+        detail,
     )
     yield Figure("ten times the images", found["whole"] / found["tenth"], "times the time", at_most=12)
     yield Figure("stopping after an interrupt", seconds_to_stop(whole), "s", at_most=1)
@@ -65,14 +64,8 @@ def search_growth():
 
     found = interleaved({"all": search(100_000), "tenth": search(10_000)})
     detail = f"{found['all']:.1f} s for 100,000"
-    return Figure(
-        "near copies among ten times the images",
-        found["all"] / found["tenth"],
-        "times the time",
-        None,
-        12,
-        detail,
-    )
+    growth = found["all"] / found["tenth"]
+    return Figure("near copies among ten times as many", growth, "times the time", at_most=12, detail=detail)
 
 
 def plant(root):

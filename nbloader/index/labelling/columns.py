@@ -71,7 +71,7 @@ def read_table(
     entries = Entries(ids, file.places(lines), found if labels else None)
     entries.splits = None if split is None else np.array(splits)
     if labels and spec.label_column is None and len(names) > 2:
-        entries.notes.append(Note(f"The labels are the column {names[labels[0]]!r:.80} of {file.name}."))
+        entries.notes.append(Note(f"Took {names[labels[0]]!r:.80} as the label column."))
     return entries
 
 

@@ -32,14 +32,16 @@ def line(group: list[Item]) -> str:
 
 
 def _remark(item: Item) -> str:
-    return ", ".join(filter(None, [item.split, item.label if item.key else "", item.detail]))
+    """Without what the key or the class's name says already."""
+    said = ["", *item.key.split("/")[:-1]] if item.key else ["", item.label]
+    return ", ".join(each for each in (item.split, item.label, item.detail) if each not in said)
 
 
 def finding_html(finding: Finding, pictures: dict[int, bytes]) -> markup.Html:
     in_view = _GROUPS_DRAWN if finding.numbers else _LISTED_IN_VIEW
     if finding.numbers:
         pairs = zip(finding.groups[:in_view], finding.numbers, strict=False)
-        style = "display:flex;flex-wrap:wrap;align-items:flex-start;gap:8px;margin:6px 0 2px"
+        style = "display:flex;flex-wrap:wrap;gap:8px;margin:6px 0 2px"
         shown = markup.tag("div", *(_side_by_side(*pair, pictures) for pair in pairs), style=style)
     else:
         shown = _lines(finding.groups[:in_view])

@@ -6,6 +6,7 @@ sketches are sorted by a hash that keeps similar ones close, and each is compare
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ SKETCH_BYTES = _GREY_BYTES + 2 * _COLOUR_SIDE**2
 _ROUNDS, _NEIGHBOURS, _BITS = 16, 3, 64
 _MOST_BITS_APART = 16
 #: How far apart the edges of two sketches may be: 0 is the same, and unrelated images are at about 1.
-MOST_DISTANCE = 0.05
+_MOST_DISTANCE = 0.05
 _MOST_COLOUR_LEVELS = 10
 _AT_ONCE = 8192  # keeps arrays small, and an interrupt quick
 _ONES = np.array([bin(byte).count("1") for byte in range(256)], np.uint8)
@@ -49,15 +50,16 @@ def groups_of_copies(digests: np.ndarray, sketches: np.ndarray, among: np.ndarra
         return number
 
     same_bytes = np.stack([among, different[kinds]], axis=1)[among != different[kinds]]
-    for first, second in [*same_bytes.tolist(), *detailed[_similar_pairs(sketches[detailed])].tolist()]:
-        leaders[leader(first)] = leader(second)
+    for pairs in chain([same_bytes], (detailed[each] for each in _similar_pairs(sketches[detailed]))):
+        for first, second in pairs.tolist():
+            leaders[leader(first)] = leader(second)
     groups = defaultdict(list)
     for number in sorted(leaders):
         groups[leader(number)].append(number)
     return list(groups.values())
 
 
-def distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Between two stacks of sketches, pair by pair. Other colours count as unrelated."""
     ours, theirs = _edges(first), _edges(second)
     apart = ((ours - theirs) ** 2).sum(axis=1) / ((ours**2).sum(axis=1) + (theirs**2).sum(axis=1) + 1)
@@ -72,10 +74,10 @@ def _edges(sketches: np.ndarray) -> np.ndarray:
     return np.concatenate(steps, axis=1)
 
 
-def _similar_pairs(sketches: np.ndarray) -> np.ndarray:
+def _similar_pairs(sketches: np.ndarray) -> Iterator[np.ndarray]:
+    """Some pairs at a time. A pair may come again."""
     count, generator = len(sketches), np.random.default_rng(0)
     edges_of_cells = _edges(np.eye(_GREY_BYTES, dtype=np.uint8))
-    pairs = [np.zeros((0, 2), np.int64)]
     with progress("Comparing", _ROUNDS, "rounds") as advance:
         for _ in range(_ROUNDS * (count > 1)):
             # Each bit is the side of a random plane on which a sketch's edges lie.
@@ -90,10 +92,8 @@ def _similar_pairs(sketches: np.ndarray) -> np.ndarray:
                     near = near[
                         _ONES[hashes[near[:, 0]] ^ hashes[near[:, 1]]].sum(axis=1) <= _MOST_BITS_APART
                     ]
-                    pairs.append(near[distance(sketches[near[:, 0]], sketches[near[:, 1]]) <= MOST_DISTANCE])
+                    yield near[_distance(sketches[near[:, 0]], sketches[near[:, 1]]) <= _MOST_DISTANCE]
             advance(1)
-    codes = np.unique(np.concatenate(pairs) @ [count, 1])
-    return np.stack(np.divmod(codes, max(count, 1)), axis=1)
 
 
 def _spans(count: int) -> Iterator[slice]:

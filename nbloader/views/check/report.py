@@ -124,7 +124,8 @@ def _facts(scan: Scan, report: Report) -> dict[str, str]:
     ratios = sizes[:, 0] / sizes[:, 1]
     shapes = {"portrait": ratios < 1, "square": ratios == 1, "landscape": ratios > 1}
     counts = ", ".join(f"{chosen.sum():,} {name}" for name, chosen in shapes.items() if chosen.any())
-    facts["Shapes"] = f"{counts}; width over height {ratios.min():.2f} to {ratios.max():.2f}"
+    extremes = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (ratios.min(), ratios.max())))
+    facts["Shapes"] = f"{counts}; width over height {extremes}"
     facts["Modes"] = ", ".join(f"{count:,} {mode}" for mode, count in report.modes.most_common())
     if report.mean:
         facts["Channels"] = f"normalize={report.normalize}"

@@ -38,7 +38,7 @@ class Scan:
         self.starts = [0, *accumulate(len(part.rows) for part in parts)]
         count = self.starts[-1]
         self.broken: dict[int, str] = {}  # the cause
-        self.digests = np.zeros(count, "V16")
+        self.digests = np.zeros(count, np.uint64)
         self.sizes = np.zeros((count, 2), np.int64)  # upright width and height
         self.modes = [""] * count
         self.moments = np.zeros((count, 2, 3))  # each channel's mean and mean square, where white is 1
@@ -74,7 +74,7 @@ class Scan:
                 self.moments[number] = values.mean(axis=0), (values**2).mean(axis=0)
         is_array = picture.data.startswith(formats.NPY_MAGIC)
         self.modes[number] = f"NPY {pixels.dtype}" if is_array else _mode(picture.data)
-        self.digests[number] = hashlib.sha256(picture.data).digest()[:16]
+        self.digests[number] = int.from_bytes(hashlib.sha256(picture.data).digest()[:8], "big")
         self.sketches[number] = sketch(image, picture.turn)
         self.sizes[number] = picture.size
 
