@@ -2,6 +2,8 @@
 
 import io
 import marshal
+import pickle
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -35,7 +37,8 @@ def _tensor(array: np.ndarray, is_interleaved: bool) -> torch.Tensor:
     return torch.from_numpy(array.transpose(2, 0, 1) if is_interleaved else array)
 
 
-def packed(message: Any) -> memoryview:
+def packed(message: Any, set_aside: Callable[[pickle.PickleBuffer], None] | None = None) -> memoryview:
+    """Arrays go to `set_aside`, where that is given."""
     buffer = io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(message)
+    _Pickler(buffer, protocol=5, buffer_callback=set_aside).dump(message)
     return buffer.getbuffer()

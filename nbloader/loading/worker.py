@@ -8,18 +8,16 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-#: A worker's log starts with the place of the step that it is in. A crash's traceback follows.
-PLACE_BYTES = 4
 
-
-def main(parent: int, channel: int, log: int) -> None:
+def main(parent: int, channel: int, scratch: int) -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    faulthandler.enable(log, all_threads=False)
+    faulthandler.enable(scratch, all_threads=False)
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(channel), log)
+        _serve(Connection(channel), scratch)
     os._exit(0)
 
 
@@ -30,19 +28,19 @@ def _end_with(parent: int) -> None:
     os._exit(0)
 
 
-def _serve(channel: Connection, log: int) -> None:
+def _serve(channel: Connection, scratch: int) -> None:
     import torch
 
     from nbloader.errors import NbloaderError, TransformError
     from nbloader.loading.messages import Briefing, packed
+    from nbloader.loading.scratch import write_arrays, write_place
 
-    def entering(place: int) -> None:
-        os.pwrite(log, (place + 1).to_bytes(PLACE_BYTES, "little"), 0)
-
+    entering = partial(write_place, scratch)
     torch.set_num_threads(1)
     work: Any = None
     while True:
         message = pickle.loads(channel.recv_bytes())
+        arrays: list[pickle.PickleBuffer] = []
         try:
             if isinstance(message, Briefing):
                 sys.path[:] = message.path
@@ -52,7 +50,7 @@ def _serve(channel: Connection, log: int) -> None:
             else:
                 made = work(message, entering)
                 entering(-1)
-                reply = packed(made)
+                reply = packed(made, arrays.append)
         except NbloaderError as error:
             reply = packed(error)
         except Exception as error:
@@ -60,4 +58,4 @@ def _serve(channel: Connection, log: int) -> None:
                 "" if isinstance(message, Briefing) else f"The sample of {message.name} cannot be sent back: "
             )
             reply = packed(TransformError(f"{about}{type(error).__name__}: {error}"))
-        channel.send_bytes(reply)
+        channel.send((bytes(reply), write_arrays(scratch, arrays)))

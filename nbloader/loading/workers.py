@@ -1,4 +1,4 @@
-"""Worker processes for steps that are not fused. They last between epochs and use no shared memory.
+"""Worker processes for steps that are not fused. They last between epochs.
 
 They are fresh interpreters: the S3 connector does not survive a fork, and `multiprocessing`'s spawn would
 import the user's script again.
@@ -12,7 +12,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -25,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 from nbloader.errors import NbloaderError, TransformError
 from nbloader.imaging.stopwatch import Stopwatch
 from nbloader.loading.read_ahead import PATIENCE
-from nbloader.loading.worker import PLACE_BYTES
+from nbloader.loading.scratch import new_scratch, read_arrays, read_last_words
 
 if TYPE_CHECKING:  # it imports torchvision, which transform_dataset does without
     from nbloader.imaging.pipeline import Handover, Made, Pipeline
@@ -40,11 +39,11 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 class Worker:
     def __init__(self) -> None:
         self.briefing: object = None
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._log.write(bytes(PLACE_BYTES))
+        self._scratch = new_scratch()
+        weakref.finalize(self, os.close, self._scratch).atexit = False
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
-            handles = theirs.fileno(), self._log.fileno()
+            handles = theirs.fileno(), self._scratch
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, *map(str, (os.getpid(), *handles, *sys.path))],
                 stdin=subprocess.DEVNULL,
@@ -53,11 +52,11 @@ class Worker:
                 start_new_session=True,  # out of reach of the kernel's interrupts
             )
         self.end = weakref.finalize(self, _end, self.process, os.getpid())
-        weakref.finalize(self, self._log.close)
 
     def ask(self, message: bytes | memoryview) -> Any:
         self._channel.send_bytes(message)
-        reply = pickle.loads(self._channel.recv_bytes())
+        pickled, sizes = self._channel.recv()
+        reply = pickle.loads(pickled, buffers=read_arrays(self._scratch, sizes))
         if isinstance(reply, NbloaderError):
             raise reply
         return reply
@@ -68,10 +67,8 @@ class Worker:
             self.process.wait(1)
         self.end()
         code = self.process.returncode
-        log = os.pread(self._log.fileno(), 4000, 0)
-        place = int.from_bytes(log[:PLACE_BYTES], "little") - 1
         how = f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
-        return how, place if place >= 0 else None, log[PLACE_BYTES:].decode(errors="replace").strip()
+        return how, *read_last_words(self._scratch)
 
 
 def _end(process: subprocess.Popen[bytes], owner: int) -> None:

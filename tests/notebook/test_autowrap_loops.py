@@ -66,6 +66,7 @@ ADAPTED = [
     (KI, in_function("see(*[x.to(device) for x in batches])"), IMAGE),
     (KI, in_function("for x in batches:", "  if len(seen) > 5: return", f"  {USE}"), IMAGE),
     (KI, through("yield from batches"), IMAGE),
+    (KI, "for x in loader:\n" + "  n = len(seen)\n" * 99 + f"  {USE}", IMAGE),
     (KI, through("for item in tqdm(batches): yield item"), IMAGE),
     (KI, f"def numbered(b):\n  for item in b: yield 0, item\nfor n, x in numbered(loader): {USE}", IMAGE),
     (KI, f"for x, _ in loader: {USE}", WITH_KEY),
@@ -177,6 +178,11 @@ def test_a_function_from_an_earlier_cell_may_replace_the_variable():
 def test_each_loop_over_one_loader_is_read_for_itself():
     _, watched = both_ways(KI, f"for x in loader: {USE}\nfor keys, x in loader: see(keys[0])")
     assert watched.names["seen"][2:] == ["0.jpg", "3.jpg"]
+
+
+def test_a_loop_is_still_read_once_python_has_specialised_it():
+    cell = f"for epoch in range(20):\n  for x in logger.log_every(loader, 1): {USE}"
+    assert len(both_ways(KI, cell)[1].names["seen"]) == 40
 
 
 def test_a_module_edited_since_its_import_is_not_read(tmp_path):
