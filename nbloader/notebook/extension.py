@@ -10,6 +10,7 @@ from nbloader.notebook.magics.check import check_dataset
 from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
 from nbloader.notebook.magics.preview import preview
 from nbloader.notebook.magics.profile import profile_loader
+from nbloader.notebook.magics.transform import transform_dataset
 
 MAGICS: tuple[Magic, ...] = (
     load_s3_dataset,
@@ -19,6 +20,7 @@ MAGICS: tuple[Magic, ...] = (
     check_dataset,
     autowrap_magic,
     profile_loader,
+    transform_dataset,
 )
 
 

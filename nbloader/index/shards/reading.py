@@ -106,7 +106,9 @@ def _require_sound(places: Places, part: Part, shard_files: Listing, manifest: M
         raise ValueError("it has a class that the manifest does not")
 
 
-def _index(store: Store, manifest: Manifest, shard_files: Listing, places: Places, split: str | None) -> Index:
+def _index(
+    store: Store, manifest: Manifest, shard_files: Listing, places: Places, split: str | None
+) -> Index:
     labels = places.labels
     extra_fields = tuple(name for name in manifest.fields if name != "label")
     text = f"Written by transform_dataset, in {counted(len(manifest.shards), 'shard')}."

@@ -1,0 +1,32 @@
+"""`%transform_dataset`."""
+
+from typing import Any
+
+from nbloader import option_kinds as kinds
+from nbloader.errors import OptionError
+from nbloader.notebook.magic import Call, magic
+from nbloader.spec import Option
+from nbloader.transforming.options import OPTIONS
+
+_FUNCTION = Option("fn", None, kinds.Function(), "The function, by its name or as a lambda.", "Job", True)
+
+
+@magic("SOURCE", "DEST", options=(_FUNCTION, *OPTIONS.values()))
+def transform_dataset(call: Call) -> Any:
+    """Runs a function over every sample, and writes a new data set that %load_dataset opens.
+
+    The function gets a dict with image (PIL), key and label. It returns a dict, a list of dicts, or None to
+    drop the sample. After an interrupt, the same line does only what is missing.
+
+    Examples:
+      %transform_dataset s3://bucket/raw s3://bucket/small --fn shrink --dry-run
+      %transform_dataset ~/photos ~/tiles --fn tile --image-format png --on-error skip
+      result = %transform_dataset $source $dest --fn relabel --engine ray
+    """
+    from nbloader.transforming import job
+
+    options = dict(call.options)
+    if (function := options.pop("fn", None)) is None:
+        raise OptionError("--fn is missing: %transform_dataset SOURCE DEST --fn NAME")
+    source, dest = call.arguments
+    return job.transform_dataset(source, function, dest, **options)
