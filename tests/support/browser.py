@@ -118,5 +118,7 @@ class Lab:
     def set_theme(self, scheme):
         """ "light" or "dark"."""
         self.page.emulate_media(color_scheme=scheme)
-        self.page.locator(f"body[data-jp-theme-light={str(scheme == 'light').lower()}]").wait_for()
+        self.page.locator(f"body[data-jp-theme-light={str(scheme == 'light').lower()}]").wait_for(
+            state="attached"
+        )
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")

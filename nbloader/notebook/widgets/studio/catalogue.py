@@ -1,7 +1,7 @@
 """The steps that the studio can add and tune, and the sliders of each. torchvision's v1 and v2 share them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,20 @@ def _range(label: str, argument: str, least: float, most: float, step: float, un
     )
 
 
+def _angle(label: str, argument: str, most: int) -> tuple[Knob, Knob]:
+    """One handle where it turns as far each way, and else two."""
+    both = _range(label, argument, -most, most, 1)
+
+    def reach(pair: Any) -> float | None:
+        low, high = both.read(pair)
+        return high if low == -high else None
+
+    return (
+        Knob(f"{label} ±", argument, 0, most, 1, reach, lambda new, old: both.write((-new, new), old)),
+        replace(both, read=lambda pair: both.read(pair) if reach(pair) is None else None),
+    )
+
+
 def _jitter(argument: str, centre: float, most: float) -> Knob:
     def read(pair: Any) -> float:
         return round(max(abs(end - centre) for end in pair), 6) if pair else 0
@@ -68,9 +82,9 @@ def _resized(new: int, old: Any) -> Any:
     return (new, new) if len(_lengths(old)) == 2 else new
 
 
-CHANCE = Knob("chance", "p", 0, 1, 0.05)
+CHANCE = Knob("chance", "p", 0, 1, 0.01)
 _SIZE = Knob("size", "size", 8, 512, 1, _even, _resized), _side(0, "height"), _side(1, "width")
-_DEGREES = _range("degrees", "degrees", -180, 180, 1)
+_DEGREES = _angle("degrees", "degrees", 180)
 
 #: By class name, in the order of the menu.
 KINDS = {
@@ -88,16 +102,16 @@ KINDS = {
     "Resize": Kind("Resize", _SIZE, {}),
     "RandomHorizontalFlip": Kind("Horizontal flip", (CHANCE,), {}),
     "RandomVerticalFlip": Kind("Vertical flip", (CHANCE,), {}),
-    "RandomRotation": Kind("Rotation", (_DEGREES,), {"degrees": 15}, is_optional=True),
+    "RandomRotation": Kind("Rotation", _DEGREES, {"degrees": 15}, is_optional=True),
     "RandomAffine": Kind(
         "Affine",
         (
-            _DEGREES,
+            *_DEGREES,
             Knob(
                 "shift", "translate", 0, 0.5, 0.01, lambda both: max(both or [0]), lambda new, _: (new, new)
             ),
             _range("zoom", "scale", 0.3, 2, 0.01, unset=1),
-            _range("shear", "shear", -45, 45, 1),
+            *_angle("shear", "shear", 45),
         ),
         {"degrees": 10, "translate": (0.1, 0.1), "scale": (0.9, 1.1)},
         is_optional=True,

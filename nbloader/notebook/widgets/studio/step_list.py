@@ -1,5 +1,6 @@
 """The steps, each with its switch, its sliders and the buttons that move it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,8 @@ class StepRow:
         self.up = parts.button("", f"Move {step.label} up", "nbl-icon", icon="arrow-up")
         self.down = parts.button("", f"Move {step.label} down", "nbl-icon", icon="arrow-down")
         self.remove = parts.button("", f"Remove {step.label}", "nbl-icon", icon="times")
-        self.sliders = {knob: _slider(knob, position) for knob, position in step.positions().items()}
+        self.positions = step.positions()
+        self.sliders = {knob: _slider(knob, position) for knob, position in self.positions.items()}
         head = parts.row(self.switch, self.up, self.down, self.remove)
         self.box = parts.column(head, *self.sliders.values(), kind="nbl-step")
 
@@ -73,7 +75,7 @@ class StepList:
         row.down.on_click(on(self._swap))
         row.remove.on_click(on(self._put))
         for knob, slider in row.sliders.items():
-            slider.observe(on(self._turn, knob, slider), "value")
+            slider.observe(on(self._turn, row, knob), "value")
         return row.box
 
     def _place_of(self, stream: int) -> int:
@@ -86,9 +88,13 @@ class StepList:
         parts.show(*row.sliders.values(), when=row.switch.value)
         self._put(place, replace(self.steps[place], is_on=row.switch.value))
 
-    def _turn(self, place: int, knob: Knob, slider: Any) -> None:
-        position = np.round(slider.value, 6).tolist()
-        self._put(place, self.steps[place].turned(knob, position))
+    def _turn(self, place: int, row: StepRow, knob: Knob) -> None:
+        # The page rounds each handle to the slider's step and reports that, though nobody has moved it.
+        old, new = np.array(row.positions[knob]), np.round(row.sliders[knob].value, 6)
+        has_moved = abs(new - old) > 0.51 * knob.step
+        if has_moved.any():
+            row.positions[knob] = (np.where(has_moved, new, old) if new.ndim else new).tolist()
+            self._put(place, self.steps[place].turned(knob, row.positions[knob]))
 
     def _swap(self, upper: int) -> None:
         if can_swap(self.steps, upper):
@@ -110,4 +116,6 @@ def _slider(knob: Knob, position: Any) -> Any:
     else:
         kind = widgets.FloatRangeSlider if is_pair else widgets.FloatSlider
     least, most = min(knob.least, np.min(position)), max(knob.most, np.max(position))
+    if is_whole:
+        position, least, most = np.round(position).tolist(), math.floor(least), math.ceil(most)
     return kind(value=position, min=least, max=most, step=knob.step, description=knob.label)

@@ -1,0 +1,194 @@
+import dataclasses
+import json
+import time
+
+import ipywidgets
+import pytest
+import torch
+from bs4 import BeautifulSoup
+
+from nbloader import option_kinds as kinds
+from nbloader.errors import SourceError
+from nbloader.notebook.widgets.builder import open_builder
+from nbloader.notebook.widgets.builder.controls import Controls
+from nbloader.spec import OPTIONS, LoaderSpec
+from tests.support.images import textured, write_classes, write_files
+from tests.support.widgets import press, text_of, until
+
+
+def enter(builder, **texts):
+    for name, text in texts.items():
+        builder.controls.by_name[name].widget.value = text
+    builder.runner.wait()
+
+
+def choose(builder, source):
+    builder.source.value = str(source)
+    builder.runner.wait()
+
+
+def names_in(browser):
+    browser.runner.wait()
+    return [label for label, _ in browser.names.options]
+
+
+def enter_folder(browser, label):
+    position = names_in(browser).index(label)
+    browser.names.index = position
+    browser.runner.wait()
+
+
+def test_it_shows_what_was_found_and_binds_only_on_build(shell, tmp_path):
+    write_classes(tmp_path / "train", {"cat": 4, "dog": 3})
+    write_files(write_classes(tmp_path / "val", {"cat": 2}), {"notes.txt": "x"})
+    builder = open_builder(shell, str(tmp_path), {"batch_size": 4}, "pets")
+    shown = text_of(builder.root)
+    for expected in ("9 images", "2 classes", "train_pets: 7 images", "val_pets: 2 images", "Ignored 1"):
+        assert expected in shown
+    assert "image/png" in builder.picture.value
+    assert "pets" not in shell.user_ns
+
+    press(builder, builder.build)
+    assert shell.user_ns["pets"] is shell.user_ns["train_pets"]
+    assert [len(labels) for _, labels in shell.user_ns["pets"]] == [4, 3]
+    assert len(shell.user_ns["val_pets"].dataset) == 2
+    assert "Built pets, train_pets, val_pets" in text_of(builder.root)
+
+
+@pytest.mark.parametrize("val_fraction", ["", "0.2"])
+def test_the_lines_shown_build_the_same_loader(shell, pets, val_fraction):
+    builder = open_builder(shell, str(pets), {}, "loader")
+    enter(builder, size="32", seed="3", drop_last=True, batch_size="5", val_fraction=val_fraction)
+    press(builder, builder.build)
+    built = shell.user_ns.pop("loader")
+    magic, call = (each.get_text() for each in BeautifulSoup(builder.lines.value, "html.parser")("pre"))
+    button = BeautifulSoup(builder.new_cell.value, "html.parser").button
+    assert json.loads(button["data-commandlinker-args"])["args"]["text"] == magic == built.to_magic()
+
+    exec(f"import nbloader\n{call}", shell.user_ns)
+    again = shell.user_ns["loaders"]["train"] if val_fraction else shell.user_ns["loader"]
+    assert torch.equal(next(iter(again))[0], next(iter(built))[0])
+
+
+def test_every_flag_fills_its_control_and_comes_back_the_same(shell):
+    shell.user_ns["my_collate"] = lambda samples: samples
+    given = {
+        **{"labels": "none", "classes": ("a", "b c"), "split": "val", "val_fraction": 0.25, "limit": 7},
+        **{"transform": [lambda image: image], "normalize": ((0.5,) * 3, (0.25,) * 3), "shuffle": False},
+        **{"fields": {"x": "image"}, "collate_fn": shell.user_ns["my_collate"], "dtype": torch.float16},
+        **{"cache_size": 10**9, "num_workers": 0, "anonymous": True, "seed": 0, "device": "cpu"},
+    }
+    builder = open_builder(shell, None, given, "loader")
+    assert builder.controls.by_name["collate_fn"].widget.value == "my_collate"
+    assert LoaderSpec.of(".", builder.controls.options(shell.user_ns)).given() == given
+    assert "no variable holds" in text_of(builder.lines)
+
+
+def test_a_new_option_gets_a_control(monkeypatch):
+    new = dataclasses.replace(OPTIONS["limit"], name="patience", kind=kinds.Whole(least=2), group="Later")
+    monkeypatch.setitem(OPTIONS, "patience", new)
+    controls = Controls({"patience": 3}, ipywidgets.Text(), lambda change: None)
+    assert controls.options({})["patience"] == 3
+    assert "Later" in text_of(controls.box)
+
+
+@pytest.mark.parametrize(
+    ("option", "text", "message"),
+    [
+        ("batch_size", "many", "batch_size must be a whole number"),
+        ("transform", "trian", "Did you mean 'train'"),
+        ("labels", "missing.csv", "missing.csv"),
+    ],
+)
+def test_a_mistake_shows_in_the_widget_and_can_be_mended(shell, pets, option, text, message):
+    builder = open_builder(shell, str(pets), {}, "loader")
+    enter(builder, **{option: text})
+    assert message in text_of(builder.status.box)
+    builder.build.click()
+    builder.runner.wait()
+    assert "loader" not in shell.user_ns
+    enter(builder, **{option: ""})
+    assert text_of(builder.status.box) == ""
+    press(builder, builder.build)
+    assert len(shell.user_ns["loader"].dataset) == 30
+
+
+def test_a_run_that_nobody_watches_stops_at_a_bad_source(shell, tmp_path):
+    with pytest.raises(SourceError, match="There is no folder"):
+        open_builder(shell, str(tmp_path / "missing"), {}, "loader")
+
+
+def test_changing_options_neither_lists_nor_fetches_again(shell, pets_in_s3, proxy):
+    builder = open_builder(shell, pets_in_s3, {"endpoint": proxy.endpoint, "cache": "off"}, "loader")
+    requests, picture = proxy.requests, builder.picture.value
+    enter(builder, transform="eval", size="48", batch_size="3")
+    press(builder, builder.build)
+    assert builder.picture.value != picture
+    assert "[3, 3, 48, 48]" in text_of(builder.card)
+    assert proxy.requests == requests
+
+
+def test_a_slow_source_can_be_cancelled_and_never_replaces_a_newer_one(shell, pets_in_s3, proxy, tmp_path):
+    builder = open_builder(shell, None, {"endpoint": proxy.endpoint}, "loader")
+    builder.browser.runner.wait()
+    proxy.delay = 1.5
+    builder.source.value = pets_in_s3
+    until(lambda: "Listing" in text_of(builder.status.box))
+    builder.status.cancel.click()
+    assert text_of(builder.status.box) == "Cancelled."
+
+    builder.reload.click()
+    choose(builder, write_classes(tmp_path, {"fox": 2, "owl": 2}))
+    time.sleep(proxy.delay + 0.5)
+    assert "4 images" in text_of(builder.card)
+
+
+def test_browsing_from_the_buckets_to_a_source(shell, pets_in_s3):
+    builder = open_builder(shell, None, {}, "loader")
+    browser = builder.browser
+    assert builder.build.disabled
+    enter_folder(browser, pets_in_s3.split("/")[2] + "/")
+    enter_folder(browser, "data/")
+    enter_folder(browser, "cat/")
+    assert "0 folders, 13 files" in text_of(browser.box)
+    press(browser, browser.up)
+    assert names_in(browser) == ["bird/", "cat/", "dog/"]
+    press(builder, browser.use)
+    assert builder.source.value == pets_in_s3
+    assert "30 images" in text_of(builder.card)
+
+
+def test_a_large_prefix_opens_with_one_request_a_page(shell, s3, proxy, tmp_path):
+    source = s3.upload(write_files(tmp_path, {f"{number:04}.jpg": "x" for number in range(1003)}))
+    browser = open_builder(shell, None, {"endpoint": proxy.endpoint}, "loader").browser
+    browser.go(source)
+    assert len(names_in(browser)) == 1000
+    requests = proxy.requests
+    press(browser, browser.next)
+    assert names_in(browser) == ["1000.jpg", "1001.jpg", "1002.jpg"]
+    assert proxy.requests == requests + 1
+    assert browser.next.disabled
+    press(browser, browser.previous)
+    assert names_in(browser)[0] == "0000.jpg"
+
+
+def test_typing_works_where_buckets_may_not_be_listed(shell, pets_in_s3, proxy):
+    proxy.refuse("/", 403, "AccessDenied")
+    builder = open_builder(shell, None, {"endpoint": proxy.endpoint, "region": "us-east-1"}, "loader")
+    assert names_in(builder.browser) == []
+    assert "You can still type" in text_of(builder.browser.box)
+    proxy.recover()
+    choose(builder, pets_in_s3)
+    assert names_in(builder.browser) == ["bird/", "cat/", "dog/"]
+    assert "30 images" in text_of(builder.card)
+
+
+def test_names_stay_plain_text(shell, tmp_path):
+    name = "<b id=x>\"$a$' & co"
+    write_files(tmp_path / name, {f"{name}/1.jpg": textured(1), "b/1.jpg": textured(2)})
+    builder = open_builder(shell, str(tmp_path / name), {}, "loader")
+    press(builder.browser, builder.browse)
+    assert f"{name}/" in names_in(builder.browser)
+    assert name in text_of(builder.card) and name in text_of(builder.browser.box)
+    for widget in (builder.card, builder.lines, builder.new_cell):
+        assert BeautifulSoup(widget.value, "html.parser").find(id="x") is None
