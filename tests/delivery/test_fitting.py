@@ -1,4 +1,4 @@
-"""Loaders under a notebook's loop. The meta device stands in for a GPU, and `arrived` spies on the batches."""
+"""Loaders under a notebook's loop. The meta device stands in for a GPU."""
 
 import warnings
 

@@ -57,6 +57,11 @@ def test_other_failures_get_no_hint(cell):
     assert hint(cell, loader_of("image,label")) is None
 
 
+def test_the_hint_names_the_loader_as_the_cell_does():
+    said = hint("def f(batches):\n  for x in batches: x.cuda()\nf(loader)", loader_of("key,image"))
+    assert "loader = nbloader.wrap(loader," in said
+
+
 def test_with_autowrap_on_the_hint_is_the_flag():
     assert "--fields image " in hint("for x in loader: x.to(device)", loader_of("key,image"), is_on=True)
 

@@ -208,35 +208,36 @@ def test_reading_needs_only_source_and_names():
     assert reading("for x in loader x.shape") is None
 
 
-# fmt: off
-@pytest.mark.parametrize(("body", "device"), [
-    ("x = x.to(gpu)", "cuda:1"),
-    ("x, y = x.to(gpu), y.to(gpu); f(x)", "cuda:1"),
-    ("x = x.to(device=gpu, non_blocking=True).float(); f(x)", "cuda:1"),
-    ("x = x.cuda()", "cuda"),
-    ("x = x.cuda(non_blocking=True)", "cuda"),
-    ("x = x.cuda(rank)", "cuda:2"),
-    ("x = x.to('cuda:3')", "cuda:3"),
-    ("x = x.to(torch.device('cuda'))", "cuda"),
-    ("x = x.to(settings['device'])", "cuda"),
-    ("f(x.to(gpu)); n += x.size(0) + len(x)", "cuda:1"),
-    ("with torch.no_grad(): f(x.to(gpu))", "cuda:1"),
-    ("f(x.to(gpu)); f(x)", None),
-    ("on_gpu = x.to(gpu); x.numpy()", None),
-    ("f(x); x = x.to(gpu)", None),
-    ("x = x.float().to(gpu)", None),
-    ("x += 1; x = x.to(gpu)", None),
-    ("x = x.to(torch.float16)", None),
-    ("x = x.to(pick())", None),
-    ("gpu = pick(); x = x.to(gpu)", None),
-    ("x = x.to(y)", None),
-    ("if fast: x = x.cuda()", None),
-    ("f(x.to(gpu))\nshow(x)", None),
-    ("if done: break\n  x = x.to(gpu)\nshow(x)", None),
-    ("x = x.to(gpu)\nshow(x)", "cuda:1"),
-    ("f(x.to(gpu))\nfor x in other: show(x)", "cuda:1"),
-])
-# fmt: on
+@pytest.mark.parametrize(
+    ("body", "device"),
+    [
+        ("x = x.to(gpu)", "cuda:1"),
+        ("x, y = x.to(gpu), y.to(gpu); f(x)", "cuda:1"),
+        ("x = x.to(device=gpu, non_blocking=True).float(); f(x)", "cuda:1"),
+        ("x = x.cuda()", "cuda"),
+        ("x = x.cuda(non_blocking=True)", "cuda"),
+        ("x = x.cuda(rank)", "cuda:2"),
+        ("x = x.to('cuda:3')", "cuda:3"),
+        ("x = x.to(torch.device('cuda'))", "cuda"),
+        ("x = x.to(settings['device'])", "cuda"),
+        ("f(x.to(gpu)); n += x.size(0) + len(x)", "cuda:1"),
+        ("with torch.no_grad(): f(x.to(gpu))", "cuda:1"),
+        ("f(x.to(gpu)); f(x)", None),
+        ("on_gpu = x.to(gpu); x.numpy()", None),
+        ("f(x); x = x.to(gpu)", None),
+        ("x = x.float().to(gpu)", None),
+        ("x += 1; x = x.to(gpu)", None),
+        ("x = x.to(torch.float16)", None),
+        ("x = x.to(pick())", None),
+        ("gpu = pick(); x = x.to(gpu)", None),
+        ("x = x.to(y)", None),
+        ("if fast: x = x.cuda()", None),
+        ("f(x.to(gpu))\nshow(x)", None),
+        ("if done: break\n  x = x.to(gpu)\nshow(x)", None),
+        ("x = x.to(gpu)\nshow(x)", "cuda:1"),
+        ("f(x.to(gpu))\nfor x in other: show(x)", "cuda:1"),
+    ],
+)
 def test_where_images_may_be_copied_ahead_to(body, device):
     names = {"gpu": torch.device("cuda:1"), "rank": 2, "settings": {"device": "cuda"}, "y": "cuda"}
     assert reading(f"for x, y in loader:\n  {body}", **names).parts[0].device == device
@@ -289,7 +290,9 @@ def sequences(statements):
 @st.composite
 def cells(draw):
     nested = st.builds(str.format, st.sampled_from(BLOCKS), sequences(SIMPLE).map(indented))
-    header = draw(st.sampled_from(HEADERS)).format(draw(st.sampled_from(["x", "x", "(x, y)", "(y, x)", "(x, _)"])))
+    header = draw(st.sampled_from(HEADERS)).format(
+        draw(st.sampled_from(["x", "x", "(x, y)", "(y, x)", "(x, _)"]))
+    )
     loop = f"{header}\n{indented(draw(sequences(SIMPLE | nested)))}\n{draw(st.sampled_from(['', 'see(x)']))}"
     frame = draw(st.sampled_from(FRAMES))
     return "x = y = i = 0\n" + frame.format(loop if frame == "{}" else indented(loop))
