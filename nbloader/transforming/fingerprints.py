@@ -6,6 +6,7 @@ import hashlib
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -105,7 +106,10 @@ def _contents(value: Any) -> list[Any]:
 
 
 def _function_contents(function: FunctionType) -> list[Any]:
-    closure = [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
+    closure = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not assigned yet
+            closure.append(cell.cell_contents)
     if not _is_users(function.__globals__.get("__name__")):
         return [
             function.__module__,
