@@ -2,13 +2,14 @@
 
 import statistics
 import time
+from functools import partial
 
 from IPython.core.interactiveshell import InteractiveShell
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import nbloader
-from benchmarks.harness import Figure, epoch_rate, heavy_photos, seconds
+from benchmarks.harness import Figure, epoch_rate, heavy_photos, interleaved, seconds
 from benchmarks.rivals import usual_transform
 from nbloader.machine import usable_cores
 from nbloader.notebook import autowrap
@@ -27,8 +28,12 @@ def against_bare(bare, other):
     return 100 * statistics.median(ratios)
 
 
-def cell_milliseconds(shell, cell):
-    return 1000 * statistics.median(seconds(lambda: shell.run_cell(cell)) for _ in range(50))
+def idle_milliseconds(shell, with_us):
+    shell.extension_manager.unload_extension("nbloader")
+    if with_us:
+        shell.extension_manager.load_extension("nbloader")
+        autowrap.installed().turn_on()
+    return 1000 * statistics.median(seconds(lambda: shell.run_cell(IDLE_CELL)) for _ in range(5))
 
 
 def run():
@@ -41,7 +46,6 @@ def run():
     yield Figure("wrap", share, "% of the bare rate", at_least=97)
 
     shell = InteractiveShell.instance(user_ns={"loader": stock})
-    without = cell_milliseconds(shell, IDLE_CELL)
     shell.run_line_magic("load_ext", "nbloader")
     watcher = autowrap.installed()
 
@@ -53,8 +57,7 @@ def run():
 
     share = against_bare(lambda: loop_rate(watcher.turn_off), lambda: loop_rate(watcher.turn_on))
     yield Figure("%autowrap", share, "% of the bare rate", at_least=97)
-    watcher.turn_on()
-    added = cell_milliseconds(shell, IDLE_CELL) - without
-    yield Figure(
-        "added to a cell that reads no loader", added, "ms", at_most=5, detail=f"to {without:.1f} ms"
-    )
+
+    times = interleaved({each: partial(idle_milliseconds, shell, each) for each in (False, True)}, ROUNDS)
+    added, detail = times[True] - times[False], f"to {times[False]:.1f} ms"
+    yield Figure("added to a cell that reads no loader", added, "ms", at_most=5, detail=detail)

@@ -135,6 +135,12 @@ def test_looking_ahead_loses_and_invents_nothing(kernel):
     assert kernel.value("(seen, read)") == ([-20, -30, -60], [2, 3, 4, 5])
 
 
+def test_using_labels_that_are_not_there_gets_one_warning(kernel, pets):
+    kernel.run(f"%load_dataset {pets / 'cat'} --size 16 --no-preview")
+    loop = "for epoch in range(2):\n    for x, y in loader:\n        total = y.sum()"
+    assert [kernel.run(loop).stderr.count("every label is -1") for _ in range(2)] == [1, 0]
+
+
 @pytest.mark.parametrize("undo", ["%autowrap off", "%unload_ext nbloader", "%reload_ext nbloader"])
 def test_torch_is_restored_exactly(kernel, undo):
     kernel.run(FOREIGN + "loader = loader_of('key,image')\nbefore = dict(vars(type(loader)))")
@@ -155,6 +161,7 @@ def test_torch_is_restored_exactly(kernel, undo):
     [
         "%%time\nfor x in loader:\n    x = x.to('cpu')",
         "%%time\ndef last():\n    for x in loader:\n        x = x.to('cpu')\n    return x\nx = last()",
+        "%%profile_loader\nfor x in loader:\n    x = x.to('cpu')",
         "%%capture\nfor x in loader:\n    x = x.to('cpu')",
         "\n\n%env NOTHING=1\nfor x in loader:\n    x = x.to('cpu')",
         "from tqdm.auto import tqdm\nfor i, x in enumerate(tqdm(loader)):\n    x = x.to('cpu')",
