@@ -43,6 +43,9 @@ class Card:
             self._facts["Batch"] = [_about_batch(main)]
         except BatchError as error:  # the dataset is still of use, and the transform can be changed
             self.notes.append(Note(str(error), warning=True))
+        if not len(main):
+            why = "drop_last leaves no batch, as there are fewer images than batch_size. Lower batch_size."
+            self.notes.append(Note(why, warning=True))
         self._facts |= _about_steps(main) | {"Cache": main.describe_caches() or ["off"]}
 
     def __repr__(self) -> str:
@@ -55,7 +58,7 @@ class Card:
         for name, values in facts.items():
             lines += [f"  {name if at == 0 else '':<8} {value}" for at, value in enumerate(values)]
         for note in self.notes:
-            items = [note.items[at] for at in range(min(len(note.items), _ITEMS_IN_TEXT))]
+            items = [str(note.items[at]) for at in range(min(len(note.items), _ITEMS_IN_TEXT))]
             listed = f" ({', '.join(items)}{', ...' * (len(note.items) > len(items))})" if items else ""
             lines.append(f"  {'Warning' if note.warning else 'Note':<8} {note.text}{listed}")
         return "\n".join(map(printable, lines))
@@ -124,7 +127,9 @@ def _about_batch(loader: Loader) -> str:
     size = min(spec.batch_size, len(_dataset(loader)))
     # A few samples tell the shapes, unless the user's own code makes the batch, or it may come out short.
     is_plain = not (spec.collate_fn or spec.batch_transform or spec.on_error == "skip")
-    tried = min(size, _TRIAL_SAMPLES) if is_plain else size
+    steps = " ".join(_dataset(loader).pipeline.stages)
+    may_differ = not (_dataset(loader).has_boxes or "Crop" in steps)  # then more are tried, to warn of that
+    tried = min(size, _TRIAL_SAMPLES * (4 if may_differ else 1)) if is_plain else size
     batch, transform = loader.sample_batch(tried), loader.courier.batch_transform
     if transform and spec.device not in HOST_DEVICES:
         return f"{shapes(batch, (tried, size))}, before batch_transform"

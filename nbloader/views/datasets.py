@@ -12,7 +12,7 @@ _TRANSFORM_NAMES = ("transform", "transforms")
 
 
 def classes_in(dataset: Any) -> list[str]:
-    found = (getattr(layer, "classes", None) for layer in _layers(dataset))
+    found: Iterator[Any] = (getattr(layer, "classes", None) for layer in _layers(dataset))
     return next((list(classes) for classes in found if hasattr(classes, "__len__")), [])
 
 

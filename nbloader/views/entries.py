@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from nbloader.views.scaling import is_stack
+from nbloader.views.scaling import hwc, is_stack
 
 _LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
+_KEPT_SIDE = 768
 _Array = torch.Tensor | np.ndarray
 
 
@@ -19,6 +20,14 @@ class Entry(NamedTuple):
     label: Any = None
     key: str = ""
     is_original: bool = False
+    zoom: float = 1  # the image's size over the size that its boxes refer to
+
+    def lightened(self) -> "Entry":
+        """With only some pixels of a large image: sixteen photos as floats would take gigabytes."""
+        step = max(self.image.size if isinstance(self.image, Image.Image) else self.image.shape) // _KEPT_SIDE
+        if step < 2:
+            return self
+        return self._replace(image=hwc(self.image)[::step, ::step].copy(), zoom=self.zoom / step)
 
 
 def entries_in(value: Any, most: int) -> list[Entry]:

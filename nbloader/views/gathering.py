@@ -105,9 +105,7 @@ def _our_variants(dataset: Any, row: int, picture: Any, variants: int) -> list[E
         picture = copy.copy(picture)  # it may be the memory cache's own, which counts what each holds
         picture.keep = True
         original, target = picture.thumbnail(_ORIGINAL_SIDE), dataset.target(row, picture)
-        if target:
-            target = {**target, "boxes": np.asarray(target["boxes"]) * original.width / picture.size[0]}
-        group.append(Entry(original, target or label, key, is_original=True))
+        group.append(Entry(original, target or label, key, True, zoom=original.width / picture.size[0]))
     for variant in range(variants):
         seed = mix(dataset.spec.seed or 0, row, variant)
         image, target = dataset.pipeline.run(picture, seed, dataset.target(row, picture))
@@ -123,10 +121,10 @@ def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int
             raise OptionError(
                 "variants needs a dataset that can be indexed, to draw a sample more than once."
             )
-        samples = list(islice(copy.copy(dataset), count))  # a copy, in case it keeps its position
+        samples: Iterable[Any] = islice(copy.copy(dataset), count)  # a copy, in case it keeps its position
     elif variants == 1:
         length = len(dataset) if hasattr(dataset, "__len__") else count
-        samples = [dataset[row] for row in spread_rows(length, count)]
+        samples = (dataset[row] for row in spread_rows(length, count))
     else:
         gathered.groups = [
             _variants(dataset, row, collate, variants) for row in spread_rows(len(dataset), count)
@@ -134,10 +132,9 @@ def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int
         if gathered.groups and not gathered.groups[0][0].is_original:
             gathered.remarks.append("No originals: the dataset has no transform attribute to look behind.")
         return gathered
-    if samples and collate:
-        gathered.groups = [[entry] for entry in _entries(collate(samples), count)]
-    else:
-        gathered.groups = [[entry] for sample in samples for entry in _entries(sample, count)]
+    if collate:
+        samples = [collate(batch) for batch in [list(samples)] if batch]
+    gathered.groups = [[entry] for sample in samples for entry in _entries(sample, count)]
     return gathered
 
 
@@ -148,7 +145,7 @@ def _variants(dataset: Any, row: int, collate: Callable[[Any], Any] | None, vari
     drawn = [
         entry for each in samples for entry in _entries(collate([each]) if collate else each, _MOST_VIEWS)
     ]
-    first = entries_in(originals[:1], 1)[:1]
+    first = [entry.lightened() for entry in entries_in(originals[:1], 1)[:1]]
     label = None if isinstance(drawn[0].label, Mapping) else drawn[0].label
     return [drawn[0]._replace(image=entry.image, label=label, is_original=True) for entry in first] + drawn
 
@@ -161,7 +158,7 @@ def _is_data(obj: Any) -> bool:
 
 def _entries(value: Any, most: int) -> list[Entry]:
     if found := entries_in(value, most):
-        return found
+        return [entry.lightened() for entry in found]
     raise BatchError(
         f"There is no image in {shapes(value):.200}. "
         "A preview takes a loader, a dataset, a batch, a PIL image, or a tensor or array of pixels."

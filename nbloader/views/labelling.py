@@ -33,11 +33,13 @@ class LegibleNames(Sequence[str]):
         return f"class {number}"
 
 
-def labelled_tile(pixels: np.ndarray, label: Any, classes: Sequence[str], side: int, key: str = "") -> Tile:
+def labelled_tile(
+    pixels: np.ndarray, label: Any, classes: Sequence[str], side: int, key: str = "", zoom: float = 1
+) -> Tile:
     """HWC uint8 pixels, titled by class, or by file name where there is none. Boxes are drawn at `side`."""
     if not (isinstance(label, Mapping) and "boxes" in label):
         return Tile(pixels, title(label, classes) or key.rpartition("/")[2])
-    corners = _corners(label["boxes"])
+    corners = _corners(label["boxes"]) * zoom
     names = [title(each, classes) for each in label.get("labels", [None] * len(corners))]
     return Tile(with_boxes(pixels, corners, names, side), counted(len(corners), "box", "boxes"))
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from nbloader import option_kinds as kinds
 from nbloader.errors import BatchError, OptionError
+from nbloader.imaging.presets import IMAGENET
 from nbloader.spec import Option
 from nbloader.views import markup, scaling, tiles
 from nbloader.views.gathering import Gathered, gather
@@ -33,7 +35,6 @@ MOST_TILES = 1024
 _WIDTH = 950
 _COLUMNS = 8
 _LARGEST_SIDE = 232
-_LARGEST_KEPT = 1024
 
 
 class Preview:
@@ -97,10 +98,9 @@ def preview(
     shown, classes = [], LegibleNames(gathered.classes)
     for entry, each in zip(entries, values, strict=True):
         pixels = (scaling.guessed([each]) if entry.is_original else scale).colours(each)
-        pixels = np.array(pixels[:, :, ::-1] if channels == "bgr" else pixels, order="C")
-        tile = labelled_tile(pixels, entry.label, classes, side, entry.key)
-        if max(tile.image.shape) > _LARGEST_KEPT:
-            tile = tile._replace(image=np.asarray(tiles.fitted(tile.image, _LARGEST_KEPT)))
+        is_bgr = channels == "bgr" and not (entry.is_original and isinstance(entry.image, Image.Image))
+        pixels = np.array(pixels[:, :, ::-1] if is_bgr else pixels, order="C")
+        tile = labelled_tile(pixels, entry.label, classes, side, entry.key, entry.zoom)
         shown.append(
             tile._replace(title=f"original: {tile.title}".rstrip(": ")) if entry.is_original else tile
         )
@@ -111,7 +111,7 @@ def preview(
 def _scaling(normalize: Any, gathered: Gathered, images: list[np.ndarray]) -> scaling.Scaling:
     if normalize == "none" or all(image.dtype == np.uint8 for image in images):
         return scaling.AS_THEY_ARE
-    known = {"auto": gathered.normalization, "imagenet": scaling.IMAGENET}.get(normalize, normalize)
+    known = {"auto": gathered.normalization, "imagenet": IMAGENET}.get(normalize, normalize)
     return scaling.undoing(known) if known else scaling.guessed(images)
 
 

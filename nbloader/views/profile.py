@@ -28,7 +28,7 @@ def profile(loader: Any) -> Profile:
     is_loader = isinstance(loader, Iterable) and not isinstance(loader, Iterator | Mapping | str)
     if not is_loader or hasattr(loader, "__array__"):
         fix = "Name one of its values." if isinstance(loader, Mapping) else "Give it a DataLoader."
-        raise OptionError(f"profile takes a loader, not a {type(loader).__name__}. {fix}")
+        raise OptionError(f"profile takes a loader, not this {type(loader).__name__}. {fix}")
     if hasattr(loader, "measure") and (found := ours(loader)):
         measures = loader.measure(TRIAL_SECONDS)
         if measures.stage_seconds.get(HANDING_OVER, 0) > _SUSPECT_SHARE * sum(

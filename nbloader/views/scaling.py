@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from nbloader.errors import BatchError
+from nbloader.imaging.presets import IMAGENET
 
 Normalization = tuple[Sequence[float], Sequence[float]]
-IMAGENET: Normalization = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _CHANNEL_COUNTS = (1, 3, 4)
 _SLACK = 0.02  # of the range: half precision and bicubic resizing overshoot a little
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.support.images import write_classes, write_files
+from tests.support.s3_server import MINIO
 
 pytestmark = pytest.mark.slow
 
@@ -169,3 +170,14 @@ def test_loading_twice_and_unloading_leave_nothing_behind(kernel):
     assert kernel.value(state) == loaded
     kernel.run("%unload_ext nbloader")
     assert kernel.value(state) == (loaded[0] - 1, False)
+
+
+def test_missing_credentials_and_permission_are_told_apart(kernel, pets_in_s3):
+    kernel.run("import os\nfrom unittest.mock import patch")
+    line = f"%load_s3_dataset {pets_in_s3}"
+    no_keys = "with patch.dict(os.environ):\n    del os.environ['AWS_ACCESS_KEY_ID']\n    "
+    assert re.search(r"(?i)no .*credentials", message(kernel.attempt(no_keys + line)))
+    if MINIO:  # moto lets anyone list
+        assert re.search(
+            r"(?i)permission|denied|s3:ListBucket", message(kernel.attempt(f"{line} --anonymous"))
+        )

@@ -75,10 +75,18 @@ def test_a_thousand_classes_make_a_short_card(tmp_path):
 
 
 def test_unlabelled_images_of_unequal_size(tmp_path):
-    write_files(tmp_path, {"a.png": textured(0, (8, 9)), "b.png": textured(1, (20, 9))})
+    write_files(tmp_path, {f"{name}.png": textured(0, (20 if name == "e" else 8, 9)) for name in "abcde"})
     text = repr(card(tmp_path, transform="none"))
     assert "no labels" in text
     assert re.search(r"Warning .*a\.png", text)
+
+
+def test_a_loader_with_no_batch_is_warned_of(pets):
+    assert re.search("Warning +drop_last leaves no batch", repr(card(pets, drop_last=True)))
+
+
+def test_the_batch_is_shown_after_its_batch_transform(pets):
+    assert "float32[4, 3])" in repr(card(pets, batch_size=4, batch_transform=v2.MixUp(num_classes=3)))
 
 
 def test_a_card_does_not_keep_its_loader_alive(pets):

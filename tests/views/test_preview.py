@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 import nbloader
 from nbloader import NbloaderError, preview
+from nbloader.imaging.presets import IMAGENET
 from nbloader.views.card import Card
-from nbloader.views.scaling import IMAGENET
 from tests.support.images import write_files
 
 ORANGE, BLUE = (230, 120, 20), (20, 120, 230)
@@ -201,6 +201,13 @@ def test_boxes_are_drawn_with_their_names():
         rows, columns = np.nonzero(shown.images[0].any(axis=2))
         assert (columns.min(), columns.max() + 1, rows.max() + 1) == (58, 174, 174)
     assert named.images[0][:116].any(axis=2).sum() > numbered.images[0][:116].any(axis=2).sum() > 0
+
+
+def test_a_large_image_is_kept_small_and_its_boxes_stay_in_place():
+    image = torch.zeros(3, 2320, 4640, dtype=torch.uint8)
+    assert max(preview(image).images[0].shape) < 1536
+    rows, columns = np.nonzero(preview((image, {"boxes": [[1160, 580, 2320, 1160]]})).images[0].any(axis=2))
+    assert (columns.min(), rows.min(), columns.max() + 1, rows.max() + 1) == (58, 29, 116, 58)
 
 
 def test_a_class_that_no_font_can_spell_is_named_beside_the_picture(monkeypatch):
