@@ -17,15 +17,16 @@ MOVES = 15
 AREA = "Random resized crop", "area", lambda move: (0.1 + 0.05 * move, 1)
 HUE = "Colour jitter", "hue", lambda move: 0.02 + 0.02 * move
 DEGREES = "Rotation", "degrees ±", lambda move: 20 + move
-#: The steps that are added to the preset, and the slider that moves.
+CHANCE = "Horizontal flip", "chance", lambda move: move % 2
+#: The loader's options, the steps that are added, and the slider that moves.
 CASES = {
-    "the preset's crop": ([], AREA),
-    "hue, with jitter added": (["ColorJitter"], HUE),
-    "the crop, with jitter added": (["ColorJitter"], AREA),
-    "degrees, with jitter, rotation and erasing added": (
-        ["ColorJitter", "RandomRotation", "RandomErasing"],
-        DEGREES,
-    ),
+    "the train preset": ({}, [], AREA),
+    "with colour jitter": ({}, ["ColorJitter"], HUE),
+    "with jitter, rotation and erasing": ({}, ["ColorJitter", "RandomRotation", "RandomErasing"], DEGREES),
+    "the randaugment preset": ({"transform": "randaugment"}, [], AREA),
+    "the simclr preset": ({"transform": "simclr"}, [], AREA),
+    "the train preset, exact": ({"exact": True}, [], AREA),
+    "a flip of the whole image": ({"transform": "none"}, ["RandomHorizontalFlip"], CHANCE),
 }
 
 
@@ -45,8 +46,9 @@ def run():
         FaultProxy(server.endpoint, delay=0.03) as proxy,
         shell_in_this_process() as shell,
     ):
-        loader, requests = nbloader.load(server.upload(photos), endpoint=proxy.endpoint, cache="off"), 0
-        for name, (added, (step, label, position)) in CASES.items():
+        source, requests = server.upload(photos), 0
+        for name, (options, added, (step, label, position)) in CASES.items():
+            loader = nbloader.load(source, endpoint=proxy.endpoint, cache="off", **options)
             with contextlib.redirect_stdout(io.StringIO()):
                 studio = open_studio(shell, loader, "loader")
             before = proxy.requests

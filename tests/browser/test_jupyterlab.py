@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="there i
 TRAINING = (
     "import torch; model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(3))\n"
     "for images, labels in loader: torch.nn.functional.cross_entropy(model(images), labels).backward()\n"
-    "print(tuple(images.shape[1:]), bool((images[:, 0] == images[:, 1]).all()), model[1].weight.grad.shape[0])"
+    "print(tuple(images.shape[1:]), bool((images[:, 0] == images[:, 1]).all()), len(model[1].weight.grad))"
 )
 
 

@@ -27,7 +27,6 @@ _OFFLINE_FLAGS = [
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "extensionmanager-extension/plugin": {"enabled": False},
-    "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/themes": {"adaptive-theme": True},  # follows the page's colour scheme
 }
 

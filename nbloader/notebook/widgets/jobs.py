@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from nbloader.loading.torch_threads import start_threads
 from nbloader.notebook.widgets.status import Status
 from nbloader.notebook.widgets.turns import Turns
 from nbloader.progress import reporting_to
@@ -48,12 +47,9 @@ class Job:
 class Runner:
     """Has a thread only while it has work. `lock` is held while a result or a failure is shown."""
 
-    def __init__(
-        self, status: Status, turns: Turns, lock: AbstractContextManager[Any], one_torch_thread: bool = False
-    ) -> None:
+    def __init__(self, status: Status, turns: Turns, lock: AbstractContextManager[Any]) -> None:
         self.on_failure: Callable[[], object] = lambda: None  # also after Cancel
         self._status, self._turns, self._lock = status, turns, lock
-        self._one_torch_thread = one_torch_thread
         self._running: Job | None = None
         self._next: Job | None = None
         self._idle = threading.Event()
@@ -98,15 +94,11 @@ class Runner:
 
     def _watch(self, job: Job) -> None:
         """Starts the work and shows its progress, also while it is blocked."""
-        threads: list[threading.Thread] = []
-        if self._one_torch_thread:  # from this new thread, so that torch's default is put back as it is now
-            start_threads(lambda: self._work(job), 1, threads)
-        else:
-            threads.append(threading.Thread(target=self._work, args=(job,), name="nbloader-job", daemon=True))
-            threads[0].start()
+        thread = threading.Thread(target=self._work, args=(job,), name="nbloader-job", daemon=True)
+        thread.start()
         watched, since = job, time.monotonic()
-        while threads[0].is_alive() and not watched.is_cancelled:
-            threads[0].join(_REPORT_SECONDS)
+        while thread.is_alive() and not watched.is_cancelled:
+            thread.join(_REPORT_SECONDS)
             with self._lock:
                 if self._running is not watched:
                     watched, since = self._running or watched, time.monotonic()

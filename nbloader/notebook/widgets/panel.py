@@ -20,12 +20,12 @@ open_panels: dict[tuple[str, str], "Panel"] = {}
 class Panel:
     """Callbacks come on the kernel's threads and results on ours. All of them hold `lock`."""
 
-    def __init__(self, shell: Any, name: str, one_torch_thread: bool = False) -> None:
+    def __init__(self, shell: Any, name: str) -> None:
         self.shell = shell
         self.lock = threading.RLock()
         self.status = Status()
         self.turns = Turns(shell)
-        self.runner = Runner(self.status, self.turns, self.lock, one_torch_thread)
+        self.runner = Runner(self.status, self.turns, self.lock)
         self.root = parts.column(kind="nbl")
         self._key = type(self).__name__.lower(), name
         self._still: dict[str, Any] = {"text/plain": ""}

@@ -73,10 +73,22 @@ def test_the_lines_shown_build_the_same_loader(shell, pets, val_fraction):
 def test_every_flag_fills_its_control_and_comes_back_the_same(shell):
     shell.user_ns["my_collate"] = lambda samples: samples
     given = {
-        **{"labels": "none", "classes": ("a", "b c"), "split": "val", "val_fraction": 0.25, "limit": 7},
-        **{"transform": [lambda image: image], "normalize": ((0.5,) * 3, (0.25,) * 3), "shuffle": False},
-        **{"fields": {"x": "image"}, "collate_fn": shell.user_ns["my_collate"], "dtype": torch.float16},
-        **{"cache_size": 10**9, "num_workers": 0, "anonymous": True, "seed": 0, "device": "cpu"},
+        "labels": "none",
+        "classes": ("a", "b c"),
+        "split": "val",
+        "val_fraction": 0.25,
+        "limit": 7,
+        "transform": [lambda image: image],
+        "normalize": ((0.5,) * 3, (0.25,) * 3),
+        "shuffle": False,
+        "fields": {"x": "image"},
+        "collate_fn": shell.user_ns["my_collate"],
+        "dtype": torch.float16,
+        "cache_size": 10**9,
+        "num_workers": 0,
+        "anonymous": True,
+        "seed": 0,
+        "device": "cpu",
     }
     builder = open_builder(shell, None, given, "loader")
     assert builder.controls.by_name["collate_fn"].widget.value == "my_collate"
@@ -192,3 +204,8 @@ def test_names_stay_plain_text(shell, tmp_path):
     assert name in text_of(builder.card) and name in text_of(builder.browser.box)
     for widget in (builder.card, builder.lines, builder.new_cell):
         assert BeautifulSoup(widget.value, "html.parser").find(id="x") is None
+
+
+def test_browsing_can_start_in_the_notebooks_folder(shell, pets, monkeypatch):
+    monkeypatch.chdir(pets)
+    assert names_in(open_builder(shell, None, {}, "loader", in_s3=False).browser) == ["bird/", "cat/", "dog/"]

@@ -39,7 +39,7 @@ def test_a_still_goes_beside_the_widget_and_twenty_openings_leave_what_one_does(
     kernel.run(f"source = {pets_in_s3!r}\n%load_s3_dataset $source --size 32 --no-preview")
     kernel.run(
         "import gc, threading, ipywidgets\n"
-        "from nbloader.notebook.widgets.panel import Panel\n"
+        "from nbloader.notebook.widgets.panel import Panel, open_panels\n"
         "def census():\n"
         "    for thread in threading.enumerate():\n"
         "        if thread.name in ('nbloader-widget', 'nbloader-job', 'nbloader-decode'):\n"
@@ -56,6 +56,7 @@ def test_a_still_goes_beside_the_widget_and_twenty_openings_leave_what_one_does(
     after_one = kernel.value("census()")
     kernel.run("\n".join([line] * 19))
     assert kernel.value("census()") == after_one
+    kernel.run("for panel in list(open_panels.values()): panel.close()")
 
 
 def test_removed_steps_leave_no_widgets(studio_on, pets):

@@ -176,7 +176,7 @@ def test_the_histogram_is_of_what_the_model_gets(studio_on, tmp_path):
     write_files(tmp_path, {"a.png": Image.new("RGB", (40, 40), (255, 0, 51))})
     shown = text_of(studio_on(nbloader.load(tmp_path, size=16, normalize=(0.5, 0.25))).histogram)
     assert "16×16 pixels, with values from -2 to 2" in shown
-    assert re.findall(r"mean (\S+),", shown) == ["2.00", "-2.00", "-1.20"]
+    assert re.findall(r"mean\s(\S+),", shown) == ["2.00", "-2.00", "-1.20"]
 
 
 def test_boxes_follow_the_steps_and_carry_their_class_names(studio_on, tmp_path):

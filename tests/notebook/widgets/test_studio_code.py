@@ -84,3 +84,19 @@ def test_a_v1_compose_with_the_users_own_steps(studio_on, shell, pets):
     press(studio, studio.apply)
     assert "    halve,\n" in text_of(studio.code)
     assert_code_matches(studio, loader.dataset, pets, halve=halve, plain=ImageFolder(pets, mine))
+
+
+@pytest.mark.parametrize("is_in_a_variable", [True, False])
+def test_code_that_is_run_after_apply_never_takes_the_wrong_step(studio_on, shell, pets, is_in_a_variable):
+    first = v1.Compose([v1.ToTensor(), v1.Lambda(torch.neg)])
+    shell.user_ns.update(loader=ImageFolder(pets, first), **{"transform": first} if is_in_a_variable else {})
+    studio = studio_on(shell.user_ns["loader"])
+    add(studio, "CenterCrop")
+    press(studio, studio.apply)
+    if is_in_a_variable:
+        exec(text_of(studio.code), shell.user_ns)
+        assert shell.user_ns["loader"].transform.transforms[2] is first.transforms[1]
+        assert shell.user_ns["transform"] is first
+    else:
+        with pytest.raises(AssertionError, match="Reset first"):
+            exec(text_of(studio.code), shell.user_ns)

@@ -39,7 +39,8 @@ def test_an_image_folder_behind_a_subset_and_persistent_workers(studio_on, pets)
 
     press(studio, studio.apply)
     assert next(iter(loader))[0].shape[2:] == (20, 20)
-    assert text_of(studio.code).endswith("loader.dataset.dataset.transform = transform")
+    assert text_of(studio.code).endswith("loader.dataset.dataset.transform = augmentation")
+    assert "every subset" in text_of(studio.state)
     press(studio, studio.reset)
     assert dataset.transform is first
 

@@ -19,8 +19,9 @@ _NO_SOURCE_YET = "s3://bucket/prefix"
 
 
 class Builder(Panel):
-    def __init__(self, shell: Any, source: str | None, options: dict[str, Any], name: str) -> None:
+    def __init__(self, shell: Any, source: str | None, options: dict[str, Any], name: str, home: str) -> None:
         super().__init__(shell, name)
+        self._home = home
         self._survey = Survey()
         self._has_splits = False
         changed = self.handler(lambda _: self._look())
@@ -56,7 +57,9 @@ class Builder(Panel):
             self.controls.box,
             self.status.box,
             self.found,
-            parts.column(self.lines, parts.row(self.outcome, self.new_cell, self.build), kind="nbl-footer"),
+            parts.column(
+                self.lines, parts.row(self.outcome, parts.row(self.new_cell, self.build)), kind="nbl-footer"
+            ),
         )
 
     def start(self) -> None:
@@ -78,7 +81,7 @@ class Builder(Panel):
     def _browse(self, is_open: bool) -> None:
         parts.show(self.browser.box, when=is_open)
         if is_open:
-            self.browser.go(self._source or BUCKETS)
+            self.browser.go(self._source or self._home)
 
     def _choose(self, source: str) -> None:
         self._browse(False)

@@ -26,12 +26,12 @@ _IMPORTS = {
     "v2": "from torchvision.transforms import v2",
 }
 _BY_KEYWORD = """
-def transform(image):
+def {0}(image):
     for step in steps:
-        if isinstance(step, v2.Transform):
-            image = step({1}.fromarray(image) if isinstance(image, {0}.ndarray) else image)
+        if isinstance(step, {3}.Transform):
+            image = step({2}.fromarray(image) if isinstance(image, {1}.ndarray) else image)
         else:
-            image = step(image={0}.array(image))["image"]
+            image = step(image={1}.array(image))["image"]
     return {{"image": image}}
 """
 
@@ -45,23 +45,26 @@ def code_for(steps: list[Step], subject: Subject) -> str:
 
     The user's own steps are named by a variable that holds them, or by their place in the first transform.
     """
-    first, writer, lines = subject.first_transform, _Writer(), []
-    transform = composed(steps, like=[] if subject.is_by_keyword else first)
-    places = dict(_places(first, _variable_for(first) or subject.attribute))
+    first, writer, checks, lines = subject.first_transform, _Writer(), [], []
+    transform, holder = composed(steps, like=[] if subject.is_by_keyword else first), _variable_for(first)
+    places = dict(_places(first, holder or subject.attribute))
     for step in flatten(transform):
         try:
             lines.append(f"    {writer.call(step)},")
         except Unspeakable:
-            variable = _variable_for(step)
-            lines.append(f"    {variable}," if variable else f"    {places[id(step)]},  # {name_of(step)}")
+            variable, place = _variable_for(step), places.get(id(step))
+            lines.append(f"    {variable}," if variable else f"    {place},  # {name_of(step)}")
+            if not (variable or holder):  # after Apply, another step may stand there
+                checks.append(f'assert type({place}).__name__ == "{type(step).__name__}", "Reset first"')
+    name = "new_augmentation" if holder == "augmentation" else "augmentation"
     if subject.is_by_keyword:
-        body = ["steps = [", *lines, "]", _BY_KEYWORD.format(*map(writer.uses, ("np", "Image", "v2")))]
+        body = ["steps = [", *lines, "]", _BY_KEYWORD.format(name, *map(writer.uses, ("np", "Image", "v2")))]
     elif isinstance(transform, list):
-        body = ["transform = [", *lines, "]"]
+        body = [f"{name} = [", *lines, "]"]
     else:
-        body = [f"transform = {writer.uses('v2')}.Compose([", *lines, "])"]
+        body = [f"{name} = {writer.uses('v2')}.Compose([", *lines, "])"]
     imports = [line for module, line in _IMPORTS.items() if module in writer.modules]
-    return "\n".join([*imports, "", *body, f"{subject.attribute} = transform"]).strip()
+    return "\n".join([*imports, "", *checks, *body, f"{subject.attribute} = {name}"]).strip()
 
 
 class _Writer:
@@ -128,6 +131,5 @@ def _places(transform: Any, expression: str) -> Iterator[tuple[int, str]]:
 
 def _variable_for(value: Any) -> str | None:
     with suppress(OptionError):
-        text = to_text(OPTIONS["transform"], value) if callable(value) else None
-        return None if text == "transform" else text  # the code is about to assign that name
+        return to_text(OPTIONS["transform"], value) if callable(value) or isinstance(value, list) else None
     return None

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from nbloader.errors import BatchError
 from nbloader.imaging.steps import normalization_of
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.histogram import histogram
+from nbloader.notebook.widgets.studio.parallel import in_parallel
 from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Original, Sample, Subject
 from nbloader.randomness import Draws, mix
@@ -88,26 +90,35 @@ class Easel:
     def _grid(
         self, originals: list[Original], steps: list[Step], draws: int, names: LegibleNames, job: Job
     ) -> tuple[list[tiles.Tile], list[Sample]]:
-        make, shown, samples = self._subject.maker(steps, job), [], []
-        for original in originals:
+        make, done = self._subject.maker(steps, job), count()
+        cells = [(original, variant) for original in originals for variant in range(VARIANTS)]
+
+        def draw(cell: tuple[Original, int]) -> tuple[tiles.Tile, Sample]:
+            original, variant = cell
+            job.report("Drawing", next(done), len(cells))
+            sample = make(original, seed_of(original.row, draws, variant))
+            return _tile(sample, steps, names, SIDE), sample
+
+        drawn, shown = in_parallel(draw, cells), []
+        for row, original in enumerate(originals):
             shown.append(_original_tile(original, names, SIDE))
-            for variant in range(VARIANTS):
-                job.report("Drawing", len(samples), len(originals) * VARIANTS)
-                samples.append(make(original, seed_of(original.row, draws, variant)))
-                shown.append(_tile(samples[-1], steps, names, SIDE))
-        return shown, samples
+            shown += [tile for tile, _ in drawn[row * VARIANTS : (row + 1) * VARIANTS]]
+        return shown, [sample for _, sample in drawn]
 
     def _after_each_step(
         self, original: Original, steps: list[Step], draws: int, names: LegibleNames, job: Job
     ) -> tuple[list[tiles.Tile], list[Sample]]:
         """It is the grid's first augmentation of this original that comes about."""
-        shown, seed = [_original_tile(original, names, _STEP_SIDE)], seed_of(original.row, draws, 0)
-        for count in range(bool(steps), len(steps) + 1):
-            job.report("Drawing", count, len(steps))
-            sample = self._subject.maker(steps[:count], job)(original, seed)
-            title = f"{count}. {steps[count - 1].label}" if steps else "no steps"
-            shown.append(_tile(sample, steps[:count], names, _STEP_SIDE)._replace(title=title))
-        return shown, [sample]
+        seed = seed_of(original.row, draws, 0)
+
+        def draw(length: int) -> tuple[tiles.Tile, Sample]:
+            job.report("Drawing", length, len(steps))
+            sample = self._subject.maker(steps[:length], job)(original, seed)
+            title = f"{length}. {steps[length - 1].label}" if steps else "no steps"
+            return _tile(sample, steps[:length], names, _STEP_SIDE)._replace(title=title), sample
+
+        drawn = in_parallel(draw, range(bool(steps), len(steps) + 1))
+        return [_original_tile(original, names, _STEP_SIDE), *(tile for tile, _ in drawn)], [drawn[-1][1]]
 
 
 def seed_of(row: int, draws: int, variant: int) -> int:
@@ -121,9 +132,9 @@ def _spread(rows: np.ndarray, turn: int) -> list[int]:
     return [int(each[(draws.below(len(each)) + turn * _stride(len(each))) % len(each)]) for each in stretches]
 
 
-def _stride(count: int) -> int:
+def _stride(length: int) -> int:
     """A step that visits every row before any comes again."""
-    return next(step for step in range(int(count * 0.618), count + 2) if np.gcd(step, count) == 1)
+    return next(step for step in range(int(length * 0.618), length + 2) if np.gcd(step, length) == 1)
 
 
 def _original_tile(original: Original, names: LegibleNames, side: int) -> tiles.Tile:

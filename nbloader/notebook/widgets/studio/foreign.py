@@ -14,6 +14,7 @@ from nbloader.imaging.failures import UserCodeError
 from nbloader.imaging.forms import as_pil, describe
 from nbloader.imaging.steps import flatten, is_albumentations, name_of
 from nbloader.notebook.widgets.jobs import Job
+from nbloader.notebook.widgets.studio.draws import is_contained
 from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Maker, Original, Sample, Subject, drawing
 from nbloader.randomness import seeded_globals
@@ -87,9 +88,12 @@ class ForeignSubject(Subject):
 
     def maker(self, steps: list[Step], job: Job) -> Maker:
         transforms = [step.transform for step in steps]
+        is_harmless = all(map(is_contained, transforms))  # any other step may work in place
 
         def make(original: Original, seed: int) -> Sample:
-            image = copy.deepcopy(original.given)  # a step may work in place
+            image = original.given
+            if not (isinstance(image, Image.Image) and is_harmless):
+                image = image.copy() if isinstance(image, Image.Image) else copy.deepcopy(image)
             with drawing(steps, seed, job) as entering:
                 for place, transform in enumerate(transforms):
                     entering(place)
@@ -106,7 +110,7 @@ class ForeignSubject(Subject):
 
 def _set_transform(dataset: Any, transform: Any) -> None:
     dataset.transform = transform
-    both = getattr(dataset, "transforms", None)
+    both: Any = getattr(dataset, "transforms", None)
     if type(both).__name__ == "StandardTransform":  # some of torchvision's datasets call this in its place
         dataset.transforms = type(both)(transform, both.target_transform)
 

@@ -40,5 +40,6 @@ def _chart(name: str, colour: str, shares: np.ndarray, values: np.ndarray) -> ma
         f'style="border-bottom:{markup.RULE}">'
         f'<path d="M0 {_HEIGHT}{outline}V{_HEIGHT}Z" fill="{colour}" opacity=".8"/></svg>'
     )
-    figures = markup.muted(f" mean {values.mean():.2f}, std {values.std():.2f}")
-    return markup.tag("div", svg, markup.tag("b", name, style=f"color:{colour}"), figures)
+    figures = (f"mean {values.mean():.2f},", f"std {values.std():.2f}")
+    words = [markup.tag("b", name, style=f"color:{colour}"), *map(markup.muted, figures)]
+    return markup.tag("div", svg, markup.tag("div", *words, style="display:flex;flex-wrap:wrap;gap:0 4px"))

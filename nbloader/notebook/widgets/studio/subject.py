@@ -45,6 +45,7 @@ class Subject(ABC):
         classes = getattr(dataset, "classes", None)
         self.classes = [] if classes is None else [str(name) for name in classes]
         self.first_transform = dataset.transform
+        self.is_subset = len(rows) < len(dataset)
 
     @abstractmethod
     def class_choices(self) -> Sequence[int]:

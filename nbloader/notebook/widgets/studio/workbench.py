@@ -22,7 +22,7 @@ _STREAMS_A_STEP = 4  # an added step may bring conversions with it
 
 class Studio(Panel):
     def __init__(self, shell: Any, subject: Subject, name: str) -> None:
-        super().__init__(shell, name, one_torch_thread=True)
+        super().__init__(shell, name)
         self.subject = subject
         self.painting: Painting | None = None
         self._easel = Easel(subject)
@@ -57,7 +57,9 @@ class Studio(Panel):
         parts.show(self.drawn, when=False)
         heading = markup.heading("Augmentation studio", f"{name} · {counted(len(subject.rows), 'image')}")
         tools = parts.row(self.view, self.only_class, parts.row(self.new_draws, self.new_images))
-        views = parts.column(tools, self.drawn, self.status.box, kind="nbl-views")
+        views = parts.column(
+            tools, parts.row(self.drawn, self.status.box, kind="nbl-stage"), kind="nbl-views"
+        )
         self.lay_out(
             parts.row(
                 parts.html("nbl-title", "nbl-grow", content=heading),
@@ -105,14 +107,9 @@ class Studio(Panel):
         steps, subject = self.step_list.steps, self.subject
         self.apply.disabled = steps == self._applied_steps
         self.reset.disabled = steps == self._first_steps and self._applied_steps is self._first_steps
-        state = (
-            ""
-            if self.reset.disabled
-            else "✓ Applied from the next pass"
-            if self.apply.disabled
-            else "Not applied"
-        )
-        parts.write(self.state, state and markup.muted(state))
+        applied = "✓ Applied from the next pass" + ", to every subset of the dataset" * subject.is_subset
+        state = applied if self.apply.disabled else "Not applied"
+        parts.write(self.state, "" if self.reset.disabled else markup.muted(state))
         code = code_for(steps, subject)
         parts.write(self.code, parts.source_code(code))
         self.new_cell.value = parts.new_cell_button(code)
