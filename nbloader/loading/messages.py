@@ -1,10 +1,12 @@
 """What passes between a loader and its workers."""
 
+import importlib
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -24,6 +26,9 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle takes torch.classes along with a function that uses torch and any `.classes`, and fails.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)
         # As arrays, tensors pickle much faster, and without the rest of the storage that they view.
         is_simple = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
         if is_simple and value.dtype in (torch.uint8, torch.float32) and value.ndim == 3:
