@@ -69,7 +69,7 @@ def search_growth():
 
 
 def plant(root):
-    """Copies the photos into two splits with faults among them. Gives the keys that should be found together."""
+    """Copies the photos into two splits, with faults. Gives the keys that should be found together."""
     keys = []
     for number, photo in enumerate(sorted(PHOTOS.glob("*/*.jpg"))):
         keys.append(f"{'train' if number % 5 else 'val'}/{photo.parent.name}/{photo.name}")
