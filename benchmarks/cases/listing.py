@@ -6,6 +6,8 @@ import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
 
+import psutil
+
 from benchmarks.harness import Figure, seconds
 from tests.support.images import encoded, textured
 from tests.support.made_up_s3 import PAGE, MadeUpS3
@@ -26,10 +28,10 @@ def open_loader(source, endpoint, traced=False):
     """Seconds to load and then to the first batch, the peak's growth, and the bytes that a loader holds."""
     from nbloader import load
 
-    next(iter(load("s3://bucket/tiny", endpoint=endpoint)))  # imports aside
+    load("s3://bucket/tiny", endpoint=endpoint)  # imports aside
     if traced:
         tracemalloc.start()
-    before, began = peak_memory(), time.perf_counter()
+    before, began = psutil.Process().memory_info().rss, time.perf_counter()
     loader = load(source, endpoint=endpoint)
     loading, growth = time.perf_counter() - began, peak_memory() - before
     held = tracemalloc.get_traced_memory()[0]

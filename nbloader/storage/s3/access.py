@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.spec import LoaderSpec
-from nbloader.storage.s3.pages import read_page
+from nbloader.storage.s3.pages import pick_objects
 from nbloader.storage.threads import around_fork
 
 #: Held to import an S3 library or set it up. A child that was forked in the middle of that would hang.
@@ -75,7 +75,8 @@ class Access:
             hint = did_you_mean(name, session.available_profiles)
             fix = hint or " Check aws_profile= and AWS_PROFILE against `aws configure list-profiles`."
             raise SourceError(f"There is no AWS profile {name!r}.{fix}") from None
-        client.meta.events.register("before-parse.s3.ListObjectsV2", read_page)
+        # Ahead of boto3's own handler of this event, which builds a tree of the whole body.
+        client.meta.events.register_first("before-parse.s3.*", pick_objects)
         credentials = None if self.anonymous else session.get_credentials()
         endpoint = _checked(client.meta.endpoint_url)
         return Client(

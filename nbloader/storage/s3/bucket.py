@@ -51,8 +51,9 @@ class Bucket:
     def call(self, operation: str, **parameters: Any) -> Any:
         """One request through boto3, which follows a redirection to another region."""
         answer = getattr(self.client.boto, operation)(**parameters)
-        self.has_answered |= operation != "list_objects_v2" or "Page" in answer
-        self._region = _region_in(answer) or self._region
+        self.has_answered |= operation != "list_objects_v2" or "Columns" in answer
+        if "Columns" in answer:  # a server that has regions names the bucket's with each listing
+            self._region = _region_in(answer) or self.client.boto.meta.region_name
         return answer
 
     def suits_connector(self) -> bool:
@@ -72,10 +73,10 @@ class Bucket:
         try:
             if not self._region:
                 try:
-                    self.call("head_bucket", Bucket=self.name)
+                    answer = self.call("head_bucket", Bucket=self.name)
                 except Exception as error:  # a refusal names the region too
-                    self._region = _region_in(getattr(error, "response", None) or {})
-                self._region = self._region or self.client.boto.meta.region_name
+                    answer = getattr(error, "response", None) or {}
+                self._region = _region_in(answer) or self.client.boto.meta.region_name
         finally:
             self._region_lock.release()
         return True

@@ -4,7 +4,7 @@ from typing import Any
 
 from nbloader.errors import NbloaderError, ReadError, SourceError
 from nbloader.storage.s3.bucket import Bucket
-from nbloader.storage.s3.pages import ListedPage, version_of
+from nbloader.storage.s3.pages import ListedPage, page_in, version_of
 from nbloader.storage.s3.request import Request
 from nbloader.storage.s3.troubles import NOT_S3, Kind, Trouble
 from nbloader.storage.store import ReadStats
@@ -41,7 +41,7 @@ class ListPage(Call):
         super().__init__(bucket, url, stats, "list_objects_v2", **given)
 
     def attempt(self) -> ListedPage:
-        if (page := super().attempt().get("Page")) is None:
+        if (page := page_in(super().attempt())) is None:
             raise Trouble(*NOT_S3)
         return page
 

@@ -37,25 +37,27 @@ class _Runtime:
 
     def load(self) -> Any:
         if self.module is None:
+            # The wrapper's own fork handler waits for all native threads. Ours, added later, runs before it.
+            import s3torchconnector  # noqa: F401
             from s3torchconnectorclient import _mountpoint_s3_client
 
+            around_fork(before=self._before_fork, after_in_child=self._after_fork)
             self.module = _mountpoint_s3_client
         return self.module
 
-    def before_fork(self) -> None:
-        if self.module is None or not self.is_usable:
-            return
+    def _before_fork(self) -> None:
         self._was_stopped = False
-        if not self.reads:
+        if self.is_usable and not self.reads:
             for connector in list(self.connectors):
                 connector.rest()
             with suppress(RuntimeError):
                 self.module.join_all_managed_threads(0.2)
                 self._was_stopped = True
 
-    def after_fork(self) -> None:
+    def _after_fork(self) -> None:
         """A child inherits the locks of native threads that were running, so it must keep to boto3."""
-        self.is_usable &= self._was_stopped
+        has_restarted = self.reads or any(connector.is_running for connector in self.connectors)
+        self.is_usable &= self._was_stopped and not has_restarted
         self.reads = set()
 
     def before_exit(self) -> None:
@@ -67,7 +69,6 @@ class _Runtime:
 
 
 _runtime = _Runtime()
-around_fork(before=_runtime.before_fork, after_in_child=_runtime.after_fork)
 atexit.register(_runtime.before_exit)
 
 
@@ -86,6 +87,10 @@ class Connector:
     @property
     def is_usable(self) -> bool:
         return _runtime.is_usable and time.monotonic() >= self._benched_until
+
+    @property
+    def is_running(self) -> bool:
+        return self._native is not None
 
     def get(self, key: str) -> bytes | None:
         """None if it failed."""

@@ -6,6 +6,7 @@ from nbloader.machine import usable_cores
 from nbloader.storage.s3.access import MOST_CONNECTIONS
 
 _READS_A_CORE = 700  # in a second: more than a core decodes
+_AT_FIRST = 64
 _USUAL = 32
 _FEWEST = 2
 _CROWDED_SECONDS = 1.0
@@ -16,7 +17,7 @@ class Pace:
     """Updated from many threads without a lock: a lost update does no harm."""
 
     def __init__(self) -> None:
-        self.limit = float(_USUAL)
+        self.limit = float(_AT_FIRST)
         self._rate = _READS_A_CORE * usable_cores()
         self._quickest = self._typical = 0.0
         self._wary_until = self._throttled_until = 0.0
@@ -32,9 +33,9 @@ class Pace:
         if seconds > max(_CROWDED_SECONDS, 4 * self._quickest):
             # The line is full, so more in flight would only make each one slower.
             self.limit = max(self.limit - 0.5, _FEWEST)
-        else:
+        elif seconds < _CROWDED_SECONDS:
             enough = min(max(self._rate * self._quickest, _USUAL), MOST_CONNECTIONS)
-            step = self.limit / 200 if time.monotonic() < self._throttled_until else 2
+            step = self.limit / 200 if time.monotonic() < self._throttled_until else 8
             self.limit = min(self.limit + step, enough)
 
     def note_fault(self) -> None:

@@ -1,14 +1,19 @@
-"""One page of a listing. boto3 takes ten times as long to parse one, so it is handed an empty body."""
+"""One page of a listing.
+
+boto3 takes 70 microseconds for each object in it, and even a bare XML tree takes 15, mostly in the garbage
+collector. So the objects are picked out first, and boto3 parses what is left.
+"""
 
 import hashlib
+import html
 import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
-from xml.etree import ElementTree
 
 from nbloader.storage.listing import VERSION_BYTES
 
 _DIGEST = re.compile(r'(?:W/)?"?([0-9a-fA-F]{32})(?:-\d+)?"?')
+_KEY, _SIZE, _ETAG = (re.compile(f"<{name}>([^<]*)") for name in ("Key", "Size", "ETag"))
 
 
 class ListedPage(NamedTuple):
@@ -26,32 +31,31 @@ def version_of(etag: str) -> bytes:
     return hashlib.blake2b(etag.strip('"').encode(), digest_size=VERSION_BYTES).digest()
 
 
-def read_page(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
-    """A handler for boto3's before-parse event. It adds "Page" to the answer, if that is a listing."""
-    if response_dict["status_code"] != 200:
+def pick_objects(
+    operation_model: Any, response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any
+) -> None:
+    """A handler for boto3's before-parse event. It adds "Columns" to the answer, if that is a listing."""
+    if operation_model.name != "ListObjectsV2" or response_dict["status_code"] != 200:
         return
-    body, response_dict["body"] = response_dict["body"], b"<ListBucketResult/>"
-    try:
-        root = ElementTree.fromstring(body)
-        space, name = root.tag[: root.tag.find("}") + 1], root.tag.rpartition("}")[2]
-        if name == "ListBucketResult":
-            customized_response_dict["Page"] = _page_in(root, space)
-    except (ElementTree.ParseError, ValueError):
-        pass
+    text = response_dict["body"].decode(errors="replace").replace("&quot;", '"').replace("&#34;", '"')
+    if not text.rstrip().endswith("</ListBucketResult>"):
+        response_dict["body"] = b"<ListBucketResult/>"
+        return
+    head, *objects = text.split("<Contents>")
+    response_dict["body"] = (head + "".join([each.partition("</Contents>")[2] for each in objects])).encode()
+    customized_response_dict["Columns"] = [
+        [html.unescape(match[1]) if (match := pattern.search(each)) else "" for each in objects]
+        for pattern in (_KEY, _SIZE, _ETAG)
+    ]
 
 
-def _page_in(root: ElementTree.Element, space: str) -> ListedPage:
-    def column(items: list[ElementTree.Element], name: str) -> list[str]:
-        tag = space + name
-        return [item.findtext(tag, "") for item in items]
-
-    contents = root.findall(space + "Contents")
-    keys, folders = column(contents, "Key"), column(root.findall(space + "CommonPrefixes"), "Prefix")
-    if root.findtext(space + "EncodingType") == "url":
-        keys, folders = list(map(unquote_plus, keys)), list(map(unquote_plus, folders))
-    token = root.findtext(space + "NextContinuationToken") or None
-    is_truncated = root.findtext(space + "IsTruncated") == "true"
-    if is_truncated and not token:
-        raise ValueError("the rest of the listing would be lost")
-    sizes, versions = map(int, column(contents, "Size")), map(version_of, column(contents, "ETag"))
-    return ListedPage(keys, list(sizes), list(versions), folders, token if is_truncated else None)
+def page_in(answer: dict[str, Any]) -> ListedPage | None:
+    """None if the answer is no listing, or one that cannot be taken to its end."""
+    token = answer.get("NextContinuationToken") if answer.get("IsTruncated") else None
+    if "Columns" not in answer or (answer.get("IsTruncated") and not token):
+        return None
+    keys, sizes, etags = answer["Columns"]
+    if answer.get("EncodingType") == "url":
+        keys = list(map(unquote_plus, keys))
+    folders = [each["Prefix"] for each in answer.get("CommonPrefixes", [])]
+    return ListedPage(keys, [int(size or 0) for size in sizes], list(map(version_of, etags)), folders, token)
