@@ -76,7 +76,7 @@ def _levels(floats: np.ndarray, image_format: str) -> np.ndarray:
 
 
 def as_it_was(picture: Picture) -> tuple[str, bytes]:
-    """The source's own bytes. A format that shards do not hold, such as TIFF, becomes PNG, pixel for pixel."""
+    """The source's own bytes. A format that shards do not hold, such as TIFF, becomes PNG, with no loss."""
     data = picture.data
     for suffix, magic in (("jpg", jpeg.MAGIC), ("png", b"\x89PNG"), ("npy", formats.NPY_MAGIC)):
         if data.startswith(magic):

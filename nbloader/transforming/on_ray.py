@@ -1,8 +1,10 @@
 """The Ray Data engine. Its rows are orders and replies: workers read and write the images themselves."""
 
+import inspect
 import logging
 import pickle
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -36,12 +38,13 @@ def require_ray() -> Any:
 class OnRay(Engine):
     def __init__(self, work: Work, workers: int | None) -> None:
         self._ray = ray = require_ray()
-        self._work = sendable(work)
+        data = sendable(work)
         self._most = workers
         self._name = uuid.uuid4().hex
         self._connected = not ray.is_initialized()
         if self._connected:
             ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        self._work = ray.put(data)
         self.workers = workers or max(int(ray.cluster_resources().get("CPU", 1)), 1)
 
     def run(self, orders: Iterable[Order]) -> Iterator[Any]:
@@ -49,11 +52,8 @@ class OnRay(Engine):
         rows = [{"order": bytes(packed(order))} for order in orders]
         if not rows:
             return
-        limit = {"compute": ray.data.TaskPoolStrategy(size=self._most)} if self._most else {}
         with _quiet(ray.data.DataContext.get_current()):
-            replies = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
-                partial(_serve, self._name, ray.put(self._work)), num_cpus=1, max_retries=_RETRIES, **limit
-            )
+            replies = self._mapped(ray.data.from_items(rows, override_num_blocks=len(rows)))
             del rows
             try:
                 # Fetching ahead would hold replies back, and with them an error and the progress.
@@ -69,6 +69,15 @@ class OnRay(Engine):
                     f"Ray could not finish a task. Each machine needs nbloader, and all that the function "
                     f"imports. {GO_ON}\n{type(error).__name__}: {str(error)[-1500:]}"
                 ) from None
+
+    def _mapped(self, orders: Any) -> Any:
+        serve = partial(_serve, self._name, self._work)
+        # Ray has announced that it will drop this setting, and has nothing in its place.
+        takes_retries = "ray_remote_args" in inspect.signature(orders.map).parameters
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*ray_remote_args")
+            retries = {"max_retries": _RETRIES} if takes_retries else {}
+            return orders.map(serve, num_cpus=1, concurrency=self._most, **retries)
 
     def close(self) -> None:
         if self._connected:

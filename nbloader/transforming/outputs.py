@@ -150,7 +150,7 @@ class _Maker:
         return self._source.label()
 
     def _require_moved(self, boxes: Any, size: tuple[int, int] | None) -> None:
-        is_passed_on = boxes is self._boxes and len(boxes) and size != self._source.picture.size
+        is_passed_on = len(boxes) and boxes is self._boxes and size != self._source.picture.size
         if is_passed_on and _are_equal(boxes, self._source.label()["boxes"]):
             raise self._stale_boxes(size)
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class Written(TransformResult):
         self._kept = kept
         access = {name: getattr(spec, name) for name, option in OPTIONS.items() if option.group == "S3"}
         split = manifest.index[0].split if manifest.index else None
-        self._spec = LoaderSpec(dest, split=split, cache="off", **access | {"anonymous": False})
+        self._options: dict[str, Any] = access | {"anonymous": False, "split": split, "cache": "off"}
 
     @cached_property
     def preview(self) -> Preview | None:
@@ -106,10 +107,11 @@ class Written(TransformResult):
 
         if not self.written:
             return None
-        return preview(ImageDataset(self.dest, **self._spec.given()), count=_COLUMNS)
+        return preview(ImageDataset(self.dest, **self._options), count=_COLUMNS)
 
     def _heading(self) -> str:
-        return f"{counted(self.written, 'sample')}, {byte_size(self.bytes)} in {counted(len(self.shards), 'shard')}"
+        shards = counted(len(self.shards), "shard")
+        return f"{counted(self.written, 'sample')}, {byte_size(self.bytes)} in {shards}"
 
     def _facts(self) -> dict[str, str]:
         time = _duration(self.seconds) if self.seconds else "none: an earlier run had finished"
@@ -150,16 +152,17 @@ class DryRun(TransformResult):
         return f"a dry run on {len(self._tried):,} of {counted(self.read, 'sample')}. Nothing was written."
 
     def _facts(self) -> dict[str, str]:
+        workers = counted(self._workers, "worker")
         return {
             "Outputs": f"about {self.written:,}, with {self.dropped:,} dropped and {self.failed:,} failed",
             "Size": f"about {byte_size(self.bytes)}",
-            "Time": f"about {_duration(self.seconds)} on {counted(self._workers, 'worker')}, if storage keeps up",
+            "Time": f"about {_duration(self.seconds)} on {workers}, if storage keeps up",
             "Fields": ", ".join(self.fields),
         }
 
 
 def _group(tried: Tried, width: int, names: LegibleNames) -> list[tiles.Tile]:
-    group = []
+    group: list[tiles.Tile] = []
     for pixels, label, size in tried.shown:
         tile = labelled_tile(pixels, label, names, tiles.SIDE)
         side = "→" if group else "in:"

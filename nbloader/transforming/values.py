@@ -54,11 +54,13 @@ def kind_of_field(value: Any) -> str | None:
         return None
     if isinstance(value, str):
         return "a string"
-    return "an array" if isinstance(value, list) or getattr(value, "ndim", 0) else "a number"
+    return "an array" if isinstance(value, list) or np.ndim(value) else "a number"
 
 
 def plain_label(label: Any) -> tuple[Any, str]:
     """The label as plain JSON, and its kind."""
+    if type(label) is int and UNLABELLED <= label < MOST_CLASSES:
+        return label, CLASS
     if isinstance(label, Mapping):
         return _plain_boxes(label), BOXES
     if isinstance(label, str) and label.strip():

@@ -81,6 +81,8 @@ def test_shards_are_bounded_and_a_larger_sample_lies_alone(pets, kept, tmp_path)
     assert len(transform(pets, halve, tmp_path, shard_size=100, limit=3).shards) == 3
     with tarfile.open(tmp_path / "shard-000000-000.tar") as shard:
         assert shard.getnames() == ["000000000.jpg", "000000000.json", "000000000.cls"]
+        first = shard.getmembers()[0]
+    assert (tmp_path / "shard-000000-000.tar").read_bytes()[:512] == first.tobuf(tarfile.USTAR_FORMAT)
 
 
 def test_an_index_in_several_files(pets, kept, tmp_path, monkeypatch):

@@ -107,6 +107,15 @@ def test_a_function_that_raises_shows_its_key_and_line(on_ray, dest):
     assert "site-packages" not in shown
 
 
+def test_a_function_that_always_crashes_ends_the_job(on_ray, dest):
+    if not on_ray.value("'ray_remote_args' in str(__import__('inspect').signature(ray.data.Dataset.map))"):
+        pytest.skip("this Ray Data tries a task without end")
+    on_ray.run("from nbloader.transforming import on_ray\nretries, on_ray._RETRIES = on_ray._RETRIES, 1")
+    error = on_ray.attempt(LINE + "--fn {lambda sample: os._exit(3)}").error
+    on_ray.run("on_ray._RETRIES = retries")
+    assert (error["ename"], "only what is missing" in error["evalue"]) == ("TransformError", True)
+
+
 def test_the_pages_ray_train_example_learns_on_two_workers(on_ray, dest):
     on_ray.run("%transform_dataset $source $dest --fn {lambda sample: sample} --num-workers 0")
     (example,) = [each for each in examples() if "TorchTrainer" in each]

@@ -157,7 +157,8 @@ def helper(depth=3):
 def scaled(by):
     @torch.no_grad()
     def fn(sample, crop=Cropper()):
-        return sample.image, [word in {"x", "y", "z"} for word in WORDS], TABLE, PATTERN, model, steps, helper(), by
+        found = [word in {"x", "y", "z"} for word in WORDS]
+        return sample.image, found, TABLE, PATTERN, model, steps, helper(), by
     return fn
 
 fn = scaled(1.5)

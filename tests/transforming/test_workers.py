@@ -6,9 +6,11 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import nbloader
 from nbloader.errors import SourceError, TransformError
@@ -83,6 +85,12 @@ def test_a_function_that_cannot_be_sent(pets, tmp_path):
     with pytest.raises(TransformError, match=r"cannot be sent.*lock.*num_workers=0"):
         transform(pets, lambda sample: lock and sample, tmp_path, num_workers=1)
     assert transform(pets, lambda sample: lock and sample, tmp_path).written == 30
+
+
+def test_a_function_may_use_torch_beside_a_name_of_one_of_its_modules(pets, tmp_path):
+    dataset = SimpleNamespace(classes=["a", "b", "c"])  # cloudpickle alone fails on torch.classes
+    transform(pets, lambda each: {"n": torch.tensor(len(dataset.classes))}, tmp_path, num_workers=1, limit=1)
+    assert column(tmp_path, "n") == [3]
 
 
 def test_the_magic_from_s3_to_s3_and_back_into_a_loader(kernel, pets, pets_in_s3, s3, tmp_path):

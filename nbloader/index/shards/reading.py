@@ -1,7 +1,7 @@
 """The samples of a data set that transform_dataset wrote."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,8 +36,12 @@ class ShardIndex(Index):
 
     def take(self, rows: np.ndarray) -> Index:
         used, shards = np.unique(self.shards[rows], return_inverse=True)
-        own = {"shard_files": self.shard_files.take(used), "shards": shards.astype(np.int32)}
-        return replace(super().take(rows), starts=self.starts[rows], **own)  # type: ignore[call-arg]
+        return replace(
+            cast(ShardIndex, super().take(rows)),
+            shard_files=self.shard_files.take(used),
+            shards=shards.astype(np.int32),
+            starts=self.starts[rows],
+        )
 
 
 def written_samples(store: Store, listing: Listing, spec: LoaderSpec) -> dict[str | None, Index] | None:

@@ -15,7 +15,9 @@ from nbloader.errors import DecodeError
 BLOCK = tarfile.BLOCKSIZE
 END_OF_SHARD = bytes(2 * BLOCK)
 
-_NAME, _SIZE, _MAGIC = slice(0, 100), slice(124, 135), slice(257, 262)
+_NAME, _SIZE, _CHECKSUM, _MAGIC = slice(0, 100), slice(124, 135), slice(148, 154), slice(257, 262)
+_BLANK = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+_BLANK_SUM = int(_BLANK[_CHECKSUM], 8) - sum(_BLANK[_SIZE])
 _LONGEST_FIELD_NAME = 60  # so that a member's name fits a plain header
 
 
@@ -51,9 +53,11 @@ def npy_bytes(array: np.ndarray) -> bytes:
 
 
 def _member(name: str, data: bytes) -> bytes:
-    header = tarfile.TarInfo(name)
-    header.size = len(data)
-    return b"".join([header.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % BLOCK)])
+    """`tarfile` would take a twentieth of a resizing job's time for the same header."""
+    header, ascii_name, size = bytearray(_BLANK), name.encode("ascii"), b"%011o" % len(data)
+    header[: len(ascii_name)], header[_SIZE] = ascii_name, size
+    header[_CHECKSUM] = b"%06o" % (_BLANK_SUM + sum(ascii_name) + sum(size))
+    return b"".join([header, data, bytes(-len(data) % BLOCK)])
 
 
 def _members(data: bytes) -> Iterator[tuple[str, bytes, int]]:
@@ -77,7 +81,7 @@ def split_record(data: bytes) -> tuple[bytes, "StoredFields"]:
 
 
 class StoredFields(Mapping[str, Any]):
-    """Read when asked for: most loaders ask for none, and no two epochs share an array that one may change."""
+    """Read when asked for: most loaders ask for none, and no epoch can change the next one's arrays."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
