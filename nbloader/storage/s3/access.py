@@ -51,6 +51,7 @@ class Access:
     def new_client(self) -> Client:
         """Looks for credentials anew. It tries nothing twice: the retries are ours."""
         with SETTING_UP:
+            import botocore.handlers
             import botocore.session
             from botocore.config import Config
             from botocore.exceptions import ProfileNotFound
@@ -75,8 +76,11 @@ class Access:
             hint = did_you_mean(name, session.available_profiles)
             fix = hint or " Check aws_profile= and AWS_PROFILE against `aws configure list-profiles`."
             raise SourceError(f"There is no AWS profile {name!r}.{fix}") from None
-        # Ahead of boto3's own handler of this event, which builds a tree of the whole body.
-        client.meta.events.register_first("before-parse.s3.*", pick_objects)
+        # boto3's search for an error in an answer of 200 builds a tree of each page, and takes any web page
+        # for a passing fault. pick_objects does that job for listings.
+        if error_search := getattr(botocore.handlers, "_handle_200_error", None):
+            client.meta.events.unregister("before-parse.s3.*", error_search)
+        client.meta.events.register("before-parse.s3.*", pick_objects)
         credentials = None if self.anonymous else session.get_credentials()
         endpoint = _checked(client.meta.endpoint_url)
         return Client(
