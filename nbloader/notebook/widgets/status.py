@@ -34,12 +34,13 @@ class Status:
         self._set(markup.muted(f"{doing}…{count}"), is_busy=True)
 
     def fail(self, error: BaseException) -> None:
-        told = (
-            [str(error)] if isinstance(error, NbloaderError) else traceback.format_exception(error, limit=-3)
-        )
-        first, *rest = "\n".join(part.rstrip() for part in [*told, *users_traceback(error)]).split("\n")
-        details = (markup.tag("div", markup.code(line), style="white-space:pre-wrap") for line in rest)
-        self._set(markup.note(markup.join(first, *details), colour=markup.FAILURE))
+        """The message is in view, and a traceback's indented lines are folded away."""
+        told = [str(error)] if isinstance(error, NbloaderError) else traceback.format_exception(error)
+        lines = [line for part in [*told, *users_traceback(error)] for line in part.splitlines()]
+        message = [markup.tag("div", line) for line in lines if not line.startswith((" ", "Traceback ("))]
+        if frames := "\n".join(line for line in lines if line.startswith(" ")):
+            message.append(markup.folded("Traceback", parts.source_code(frames)))
+        self._set(markup.note(markup.join(*message), colour=markup.FAILURE))
         self.error = error.with_traceback(None)
 
     @contextmanager

@@ -1,5 +1,7 @@
 """The code that the studio shows gives the pixels of the loader that it was applied to."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -100,3 +102,18 @@ def test_code_that_is_run_after_apply_never_takes_the_wrong_step(studio_on, shel
     else:
         with pytest.raises(AssertionError, match="Reset first"):
             exec(text_of(studio.code), shell.user_ns)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_series_of_edits(studio_on, pets, seed):
+    loader, choices = nbloader.load(pets, size=32, exact=True), random.Random(seed)
+    studio = studio_on(loader)
+    for name in choices.sample(list(KINDS), 7):
+        studio.step_list.menu.value = name
+        row = choices.choice(list(studio.step_list.rows.values()))
+        choices.choice([row.up, row.up, row.down, row.remove]).click()
+        for row in choices.sample(list(studio.step_list.rows.values()), 1):
+            row.switch.value = choices.random() < 0.7
+    studio.runner.wait()
+    press(studio, studio.apply)
+    assert_code_matches(studio, loader.dataset, pets)
