@@ -33,7 +33,5 @@ def run():
             on_ray, ray_start = rate("ray")
         finally:
             ray.shutdown()
-    detail = (
-        f"{on_ray:,.0f} img/s against {local:,.0f}, without {ray_start:.1f} and {local_start:.1f} s to start"
-    )
+    detail = f"{on_ray:,.0f} img/s to {local:,.0f}; start-up {ray_start:.1f} and {local_start:.1f} s"
     yield Figure("Ray engine against the local one", on_ray / local, "x", at_least=0.7, detail=detail)
