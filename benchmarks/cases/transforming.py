@@ -64,7 +64,7 @@ def memory_figure(photos, folder):
         tracemalloc.stop()
         return most, result.read
 
-    (small, few), (large, many) = (peak(linked(photos, folder / str(n), n)) for n in (500, 5000))
+    (small, few), (large, many) = (peak(linked(photos, folder / str(n), n)) for n in (1000, 10000))
     detail = (
         f"peaks of {small / 1e6:.1f} and {large / 1e6:.1f} MB; a photo has {photos[0].stat().st_size:,} bytes"
     )

@@ -29,7 +29,8 @@ def run():
 
         ray.init(num_cpus=cores, include_dashboard=False, logging_level="ERROR")
         try:
-            job_seconds(few, folder / "out", engine="ray")  # its workers import torch
+            # Long enough for every worker to start and import torch. One worker would do a short job alone.
+            job_seconds(many, folder / "out", engine="ray", limit=800 * cores)
             on_ray, ray_start = rate("ray")
         finally:
             ray.shutdown()
