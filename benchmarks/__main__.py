@@ -24,7 +24,9 @@ def run_case(name):
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [case.name for case in pkgutil.iter_modules([str(Path(__file__).parent / "cases")])]
+    names = sys.argv[1:] or [
+        case.name for case in pkgutil.iter_modules([str(Path(__file__).parent / "cases")])
+    ]
     if len(names) == 1:
         sys.exit(run_case(names[0]))
     # A process for each, so that none inherits another's memory or threads.

@@ -11,7 +11,7 @@ from nbloader.loading.dataset import ImageDataset
 from nbloader.loading.loader import Loader
 from nbloader.loading.recipe import Recipe
 from nbloader.loading.splits import HELD_OUT, one_split, transform_for
-from nbloader.machine import local_ranks, usable_cores
+from nbloader.machine import cores_of_rank
 from nbloader.spec import LoaderSpec
 
 #: With more decoding threads than this, one interpreter's lock is the limit.
@@ -39,7 +39,10 @@ def load_splits(source: str | os.PathLike[str], **options: Any) -> dict[str, Loa
 
 def build_loaders(spec: LoaderSpec) -> dict[str | None, Loader]:
     """Every split, or only the one that the spec names; `{None: loader}` where there are none."""
-    splits = _splits(spec)
+    return loaders_over(_splits(spec), spec)
+
+
+def loaders_over(splits: dict[str | None, Index], spec: LoaderSpec) -> dict[str | None, Loader]:
     if spec.split or None in splits:
         return {spec.split: _loader(one_split(splits, spec), spec, among_splits=False)}
     return {split: _loader(index, spec, among_splits=True) for split, index in splits.items()}
@@ -63,13 +66,11 @@ def _loader(index: Index, spec: LoaderSpec, *, among_splits: bool) -> Loader:
         dataset,
         batch_size=own.batch_size,
         shuffle=not is_held_out if own.shuffle is None else own.shuffle,
-        num_workers=_auto_workers() if isinstance(own.num_workers, str) else own.num_workers,
+        num_workers=min(cores_of_rank(), MOST_AUTO_WORKERS)
+        if isinstance(own.num_workers, str)
+        else own.num_workers,
         collate_fn=replace(dataset.collation(), custom=own.collate_fn),
         drop_last=own.drop_last,
     )
     loader.recipe = Recipe(spec, dataset.assigned_transform, index.split if among_splits else None)
     return loader
-
-
-def _auto_workers() -> int:
-    return min(max(usable_cores() // local_ranks(), 1), MOST_AUTO_WORKERS)

@@ -20,6 +20,10 @@ def usable_cores() -> int:
     return cores
 
 
+def cores_of_rank() -> int:
+    return max(usable_cores() // local_ranks(), 1)
+
+
 def available_memory() -> int:
     """Bytes that can still be taken without swapping or meeting the container's limit."""
     try:

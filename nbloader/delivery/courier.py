@@ -143,6 +143,22 @@ class Courier:
         return batch
 
 
+class Couriered:
+    """A loader that delivers through a courier."""
+
+    courier: Courier
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        """True during the last batch of a pass."""
+        return self.courier.end_of_dataloader
+
+    @property
+    def last_keys(self) -> list[str] | None:
+        """The keys of the latest batch, also where `fields` left them out."""
+        return self.courier.last_keys
+
+
 def _arrivals(
     source: Iterator[Parcel], transfer: Transfer, ahead: bool
 ) -> Iterator[tuple[Parcel, Collect, bool]]:

@@ -52,7 +52,7 @@ class Fitting:
     def announce(self, batch: Any, selection: Selection | None, destination: Destination) -> None:
         if self.loop and selection and self.fields is None:
             held = ", ".join(roles_in(batch).values())
-            given = ", ".join(selection.fields) if isinstance(selection.fields, tuple) else None
+            given = ", ".join(map(str, selection.fields)) if isinstance(selection.fields, tuple) else None
             self.loop.adapted(f"{f'({given})' if given else 'the image tensor'} in place of ({held})")
         if self.loop and destination.device and self.device == "auto":
             self.loop.placed(str(destination.device))

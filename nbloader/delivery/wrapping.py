@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.courier import Courier, Parcel, Route
+from nbloader.delivery.courier import Courier, Couriered, Parcel, Route
 from nbloader.delivery.devices import check_device
 from nbloader.delivery.foreign import arguments_of, rebuildable_type, warn_if_repeating
 from nbloader.delivery.roles import keys_in
@@ -52,7 +52,8 @@ def wrap(
     arguments = arguments_of(loader)
     unwrapping = Unwrapping(arguments["collate_fn"], fields, batch_transform, rebuildable_type(loader))
     wrapped = object.__new__(StatefulWrappedLoader if hasattr(loader, "state_dict") else WrappedLoader)
-    DataLoader.__init__(wrapped, **arguments | {"collate_fn": unwrapping})
+    arguments["collate_fn"] = unwrapping
+    DataLoader.__init__(wrapped, **arguments)
     wrapped._attach(loader, unwrapping, device)
     return wrapped
 
@@ -74,12 +75,11 @@ class Unwrapping:
         return batch if self.fields is None else Selection.of(self.fields, batch)(batch)
 
 
-class WrappedLoader(DataLoader):
+class WrappedLoader(Couriered, DataLoader):
     """Made by `wrap`. The constructor is `DataLoader`'s, for frameworks that rebuild a loader."""
 
     _inner: Any
     _unwrapping: Unwrapping
-    courier: Courier
 
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(dataset, *args, **kwargs)
@@ -94,16 +94,6 @@ class WrappedLoader(DataLoader):
         # Past __setattr__, where Lightning records assignments to repeat them on the loader that it rebuilds.
         vars(self).update(_inner=inner, _unwrapping=unwrapping, courier=courier)
         vars(self).update({name: getattr(inner, name) for name in _SAMPLERS if hasattr(inner, name)})
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        """True during the last batch of a pass."""
-        return self.courier.end_of_dataloader
-
-    @property
-    def last_keys(self) -> list[str] | None:
-        """The keys of the latest batch, also where `fields` left them out."""
-        return self.courier.last_keys
 
     def __iter__(self) -> Any:
         return self.courier.deliver(self, functools.partial(self._parcels, iter(self._inner)))

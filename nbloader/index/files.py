@@ -15,10 +15,10 @@ import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.index.labelled import composed
-from nbloader.index.notes import counted
 from nbloader.storage.listing import Listing
 from nbloader.storage.packed import PackedStrings
 from nbloader.storage.store import Store
+from nbloader.wording import counted
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
@@ -113,7 +113,8 @@ def _kinds(suffixes: Iterable[tuple[str, int]]) -> str:
 
 
 def _is_hidden(folder: str) -> bool:
-    return any(name.startswith(".") or name in _SYSTEM_FOLDERS for name in folder.split("/"))
+    names = set(folder.split("/")) - {".", ".."}  # which a key may hold like any other name
+    return any(name.startswith(".") or name in _SYSTEM_FOLDERS for name in names)
 
 
 def _folders(keys: PackedStrings, words: np.ndarray, name_starts: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -11,12 +11,12 @@ from nbloader.index.folders import label_by_folders, without_labels
 from nbloader.index.labelled import Labelled
 from nbloader.index.labelling.by_file import label_by_file, unused_label_files
 from nbloader.index.labelling.by_function import label_by_function
-from nbloader.index.notes import counted
 from nbloader.index.samples import Index, Note, labels_at
 from nbloader.index.selecting import Splits, select
 from nbloader.index.shards.reading import written_samples
 from nbloader.spec import OPTIONS, SPLITS, LoaderSpec
 from nbloader.storage.opening import open_store
+from nbloader.wording import counted
 
 
 def find_samples(spec: LoaderSpec) -> Splits:

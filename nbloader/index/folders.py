@@ -9,9 +9,10 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.index.files import Files
 from nbloader.index.labelled import NO_SPLIT, Labelled, composed, split_number
-from nbloader.index.notes import counted, left_out, some_of
+from nbloader.index.notes import left_out, some_of
 from nbloader.index.samples import UNLABELLED, Note
 from nbloader.spec import SPLITS, LoaderSpec
+from nbloader.wording import counted
 
 #: A folder of such a name, with no other beside it, is a container and not a class.
 _CONTAINERS = ("images", "image", "imgs", "img", "jpegimages", "unknown", "unlabeled", "unlabelled")

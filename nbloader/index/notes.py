@@ -4,10 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from nbloader.index.samples import Note
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "x")) else "s")
+from nbloader.wording import counted
 
 
 def some_of(names: Iterable[str], most: int = 8) -> str:

@@ -10,9 +10,10 @@ from nbloader.errors import OptionError, did_you_mean
 from nbloader.index.boxes import Boxes
 from nbloader.index.files import glob_matcher
 from nbloader.index.labelled import BACKGROUND, composed
-from nbloader.index.notes import counted, left_out, some_of
+from nbloader.index.notes import left_out, some_of
 from nbloader.index.samples import UNLABELLED, Index, Note
 from nbloader.spec import SPLITS, LoaderSpec
+from nbloader.wording import counted
 
 Splits = dict[str | None, Index]
 

@@ -220,7 +220,8 @@ class ImageDataset(Dataset[Any]):
         boxes = self.index.labels
         if not isinstance(boxes, Boxes):
             return None
-        return target_on(picture, *boxes.of(row), relative=boxes.relative, upright=boxes.upright)
+        upright = boxes.lie_upright(row, picture.size, picture.turn.transposed)
+        return target_on(picture, *boxes.of(row), relative=boxes.relative, upright=upright)
 
     def samples_at(self, rows: Sequence[int], seed: int) -> list[Sample]:
         """Images and boxes as training makes them, with no effect on any global generator."""

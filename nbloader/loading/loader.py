@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from nbloader import spelling
-from nbloader.delivery.courier import Courier, Parcel, Route
+from nbloader.delivery.courier import Courier, Couriered, Parcel, Route
 from nbloader.delivery.devices import check_device
 from nbloader.errors import OptionError, StateError
 from nbloader.loading import state
@@ -33,7 +33,7 @@ from nbloader.spec import FIELDS, LoaderSpec
 _HOST = Route(None, False)
 
 
-class Loader(DataLoader[Any]):
+class Loader(Couriered, DataLoader[Any]):
     """A DataLoader that fetches ahead, decodes on threads and resumes exactly. `nbloader.load` builds one.
 
     The constructor is DataLoader's. Every other option comes from the ImageDataset, so that it survives
@@ -107,14 +107,6 @@ class Loader(DataLoader[Any]):
         if self._base is None:
             raise AttributeError("Only a loader over an ImageDataset has a spec.")
         return self.recipe.current(self._base) if self.recipe else self._base.spec
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self.courier.end_of_dataloader
-
-    @property
-    def last_keys(self) -> list[str] | None:
-        return self.courier.last_keys
 
     @property
     def skipped(self) -> list[str]:

@@ -122,7 +122,7 @@ class Shift:
         self._over = False
 
     def start(self, count: int) -> None:
-        """Raises if a worker cannot load the pipeline. A thread waits, so that this can be interrupted."""
+        """Raises if a worker cannot load the pipeline. Threads wait, so that this can be interrupted."""
         self._pool.fill(count)
         self._idle = self._pool.idle
         failures: list[Exception] = []
@@ -133,10 +133,14 @@ class Shift:
             except Exception as error:
                 failures.append(error)
 
-        thread = threading.Thread(target=brief_one, name="nbloader-brief", daemon=True)
-        thread.start()
-        while thread.is_alive():
-            thread.join(PATIENCE)
+        threads = [
+            threading.Thread(target=brief_one, name="nbloader-brief", daemon=True) for _ in range(count)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(PATIENCE)
         if failures:
             raise failures.pop()
 

@@ -1,5 +1,7 @@
 """What `%load_ext nbloader` adds to a kernel and `%unload_ext` takes away again."""
 
+import sys
+
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbloader.notebook import autowrap, completion
@@ -37,3 +39,6 @@ def unload(shell: InteractiveShell) -> None:
     completion.uninstall(shell)
     for magic in MAGICS:
         magic.unregister(shell)
+    if panels := sys.modules.get("nbloader.notebook.widgets.panel"):  # imported by the first widget
+        for panel in list(panels.open_panels.values()):
+            panel.close()

@@ -17,7 +17,7 @@ from nbloader.delivery.roles import roles_in
 from nbloader.errors import NbloaderError
 from nbloader.notebook.loops import frames, syntax
 from nbloader.notebook.loops.uses import Body
-from nbloader.notebook.loops.values import value_of
+from nbloader.notebook.loops.values import Names, value_of
 from nbloader.notebook.patching import is_plain
 
 _WRONG_COUNT = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)")
@@ -41,14 +41,15 @@ def hint_for(error: BaseException, autowrap_is_on: bool) -> str | None:
         return None
     trail = list(traceback.walk_tb(error.__traceback__))
     theirs = [(frame, line) for frame, line in trail if frames.package_of(frame) not in ("IPython", "torch")]
-    for site in (site for frame, line in reversed(theirs) for site in _sites(frame, line)):
+    cell = next((frame.f_globals for frame, _ in theirs if frame.f_code.co_name == "<module>"), {})
+    for site in (site for frame, line in reversed(theirs) for site in _sites(frame, line, cell)):
         if found := _wrong_count(site, error, trail[-1][0]) or _wrong_part(site, error, theirs):
             cause, fields = found
             return f"{cause} {_fix(site, fields, not autowrap_is_on and _is_adaptable(site, error))}"
     return None
 
 
-def _sites(frame: FrameType, line: int) -> Iterator[_Site]:
+def _sites(frame: FrameType, line: int, cell: Names) -> Iterator[_Site]:
     tree, names = syntax.parse(frames.source_of(frame)), frames.names_in(frame)
     for node in reversed(tree.nodes):
         if isinstance(node, ast.For) and syntax.spans(node, node, line):
@@ -62,7 +63,11 @@ def _sites(frame: FrameType, line: int) -> Iterator[_Site]:
             is_bar = any(each.__name__ == "tqdm" for each in type(value).__mro__)
             loader = getattr(value, "iterable", None) if is_bar else value
             if isinstance(loader, DataLoader):
-                yield _Site(loader, "loader" if is_bar else ast.unparse(part), target, node, frame, line)
+                # The fix is typed in a cell, so the cell's name for the loader is the one to use.
+                known = (name for name, held in cell.items() if held is loader and name[0] != "_")
+                own = "loader" if is_bar else ast.unparse(part)
+                name = own if cell.get(own) is loader else next(known, own)
+                yield _Site(loader, name, target, node, frame, line)
 
 
 def _wrong_count(site: _Site, error: BaseException, raised_in: FrameType) -> tuple[str, str] | None:

@@ -10,7 +10,6 @@ import numpy as np
 from nbloader.errors import warn
 from nbloader.index.boxes import Boxes
 from nbloader.index.labelled import BACKGROUND
-from nbloader.index.notes import counted
 from nbloader.index.samples import UNLABELLED, Index
 from nbloader.index.shards.manifest import MANIFEST, Manifest, Part
 from nbloader.index.shards.places import Places
@@ -18,6 +17,7 @@ from nbloader.storage.packed import PackedStrings
 from nbloader.transforming.destination import FAILURES, Destination
 from nbloader.transforming.receipts import Receipt
 from nbloader.transforming.values import BOXES, CLASS, Agreement
+from nbloader.wording import counted
 
 SAMPLES_AN_INDEX_FILE = 1_000_000
 

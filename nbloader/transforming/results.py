@@ -15,7 +15,7 @@ from nbloader.transforming.trial import Findings, Tried
 from nbloader.views import markup, tiles
 from nbloader.views.labelling import LegibleNames, labelled_tile
 from nbloader.views.preview import Preview, preview
-from nbloader.views.wording import byte_size, counted, printable
+from nbloader.wording import byte_size, counted, printable
 
 _COLUMNS = 8
 _SHOWN_INPUTS = 8

@@ -6,7 +6,7 @@ from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER, TO_TENS
 from nbloader.loading.dataset import ImageDataset
 from nbloader.loading.measuring import Measures
 from nbloader.loading.memory import budget
-from nbloader.machine import local_ranks, usable_cores
+from nbloader.machine import cores_of_rank
 
 COLLATION, COPYING, BATCH_TRANSFORM = "collation", "copying", "batch_transform"
 
@@ -41,8 +41,8 @@ def for_stage(stage: str, measures: Measures, dataset: ImageDataset) -> str:
         fix = "leave out exact=True, so that the steps we know are fused"
     elif is_step and stage.partition(" ")[2] in pipeline.unfused:
         fix = "make it cheaper, run it after the crop or resize, or do it once with %transform_dataset"
-    elif measures.threads < _cores():
-        fix = f"use every core, with num_workers={_cores()}"
+    elif measures.threads < cores_of_rank():
+        fix = f"use every core, with num_workers={cores_of_rank()}"
     elif stage == DECODING:
         fix = _for_decoding(dataset)
     else:
@@ -52,8 +52,8 @@ def for_stage(stage: str, measures: Measures, dataset: ImageDataset) -> str:
 
 def for_foreign(loader: Any, start_share: float) -> str:
     workers = getattr(loader, "num_workers", None)
-    if workers is not None and workers < _cores():
-        return f"It has {workers} workers on {_cores()} cores: pass num_workers={_cores()}."
+    if workers is not None and workers < cores_of_rank():
+        return f"It has {workers} workers on {cores_of_rank()} cores: pass num_workers={cores_of_rank()}."
     if workers and start_share > _STARTING_IS_SLOW and not getattr(loader, "persistent_workers", True):
         return "Starting its workers takes much of each epoch: pass persistent_workers=True."
     return "To see its stages, and to fuse and cache them, give its source and transform to nbloader.load."
@@ -83,7 +83,3 @@ def _for_decoding(dataset: ImageDataset) -> str:
     if dataset.memory.nbytes / max(len(dataset.memory), 1) * len(dataset) < budget.limit:
         return "the decoded pixels fit in memory, so later epochs are faster with no change"
     return "the decoded pixels outgrow memory, so shrink the images once with %transform_dataset"
-
-
-def _cores() -> int:
-    return max(usable_cores() // local_ranks(), 1)

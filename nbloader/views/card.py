@@ -16,7 +16,7 @@ from nbloader.spelling import variables_for
 from nbloader.views import markup
 from nbloader.views.gathering import HOST_DEVICES
 from nbloader.views.shapes import shapes
-from nbloader.views.wording import byte_size, counted, printable
+from nbloader.wording import byte_size, counted, printable
 
 _CLASSES_IN_VIEW = 12
 _CLASSES_FOLDED = 240

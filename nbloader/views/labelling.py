@@ -9,7 +9,7 @@ import torch
 from nbloader.index.samples import UNLABELLED
 from nbloader.views.lettering import can_draw
 from nbloader.views.tiles import Tile, with_boxes
-from nbloader.views.wording import counted
+from nbloader.wording import counted
 
 _MOST_NUMBERS = 3
 _LEAST_SHARE = 0.05  # of a soft label: label smoothing gives every class a little

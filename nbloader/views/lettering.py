@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from nbloader.views.wording import printable
+from nbloader.wording import printable
 
 FONT_SIZE = 12
 LINE_HEIGHT = 17

@@ -8,7 +8,7 @@ import base64
 import html
 from collections.abc import Iterable, Sequence
 
-from nbloader.views.wording import printable
+from nbloader.wording import printable
 
 ACCENT = "#3f8ae0"
 WARNING = "#d98a1f"

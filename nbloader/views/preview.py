@@ -15,7 +15,7 @@ from nbloader.spec import Option
 from nbloader.views import markup, scaling, tiles
 from nbloader.views.gathering import Gathered, gather
 from nbloader.views.labelling import LegibleNames, labelled_tile
-from nbloader.views.wording import counted, printable
+from nbloader.wording import counted, printable
 
 OPTIONS = tuple(
     Option(name, default, kind, help, group="Preview", common=True)

@@ -7,16 +7,15 @@ from typing import Any
 
 from nbloader.delivery.batches import tensors_in
 from nbloader.errors import OptionError
-from nbloader.imaging.stopwatch import DECODING, FETCHING, HANDING_OVER, TO_TENSOR
+from nbloader.imaging.stopwatch import DECODING, FETCHING, TO_TENSOR
 from nbloader.loading.dataset import ImageDataset, ours
 from nbloader.loading.measuring import Measures
 from nbloader.randomness import seeded_globals
 from nbloader.views import advice
 from nbloader.views.timings import Profile
-from nbloader.views.wording import counted
+from nbloader.wording import counted
 
 TRIAL_SECONDS = 4.0
-_SUSPECT_SHARE = 0.25
 
 
 def profile(loader: Any) -> Profile:
@@ -30,12 +29,7 @@ def profile(loader: Any) -> Profile:
         fix = "Name one of its values." if isinstance(loader, Mapping) else "Give it a DataLoader."
         raise OptionError(f"profile takes a loader, not this {type(loader).__name__}. {fix}")
     if hasattr(loader, "measure") and (found := ours(loader)):
-        measures = loader.measure(TRIAL_SECONDS)
-        if measures.stage_seconds.get(HANDING_OVER, 0) > _SUSPECT_SHARE * sum(
-            measures.stage_seconds.values()
-        ):
-            measures = loader.measure(TRIAL_SECONDS)  # some worker processes may have been starting
-        return _by_stage(measures, found[0], len(loader.sampler))
+        return _by_stage(loader.measure(TRIAL_SECONDS), found[0], len(loader.sampler))
     return _from_outside(loader)
 
 
@@ -91,7 +85,7 @@ def _from_outside(loader: Any) -> Profile:
     workers = getattr(loader, "num_workers", None)
     facts = {
         "longest later wait": f"{1000 * max(waits[later]):,.1f} ms",
-        "trial": f"{counted(len(waits), 'batch', 'batches')} in {sum(waits):.1f} s"
+        "trial": f"{counted(len(waits), 'batch')} in {sum(waits):.1f} s"
         + ("" if workers is None else f", on {counted(workers, 'worker')}"),
     }
     in_ms = {stage: 1000 * seconds for stage, seconds in stages.items()}

@@ -6,7 +6,7 @@ from PIL import Image
 
 from nbloader.views import markup, tiles
 from nbloader.views.lettering import LINE_HEIGHT, line_mask
-from nbloader.views.wording import printable
+from nbloader.wording import printable
 
 _NAME_WIDTH, _BAR_WIDTH, _FIGURE_WIDTH = 230, 300, 130
 

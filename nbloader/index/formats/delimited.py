@@ -10,9 +10,9 @@ from nbloader.index.labelling.columns import KEY_NAMES, SAMPLE_ROWS, Row, is_col
 from nbloader.index.labelling.entries import Entries
 from nbloader.index.labelling.label_file import MOST_LINE_LENGTH, LabelFile
 from nbloader.index.labelling.matching import Matcher, has_image_suffix
-from nbloader.index.notes import counted
 from nbloader.index.samples import Note
 from nbloader.spec import LoaderSpec
+from nbloader.wording import counted
 
 NAME = "CSV or TSV"
 _DELIMITERS = ",;\t|"

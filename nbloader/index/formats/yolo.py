@@ -15,10 +15,11 @@ from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.label_file import LabelFile, expecting
 from nbloader.index.labelling.matching import Matcher
 from nbloader.index.labelling.values import class_id
-from nbloader.index.notes import counted, left_out, some_of
+from nbloader.index.notes import left_out, some_of
 from nbloader.index.samples import Note
 from nbloader.progress import progress
 from nbloader.spec import LoaderSpec
+from nbloader.wording import counted
 
 NAME = "YOLO's data.yaml"
 _MOST_LENGTH = 2**20  # PyYAML takes seconds for that much

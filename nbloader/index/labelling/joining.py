@@ -11,10 +11,11 @@ from nbloader.index.folders import label_by_folders
 from nbloader.index.labelled import BACKGROUND, NO_SPLIT, Labelled, composed, split_of_folder
 from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.values import Values, values_of
-from nbloader.index.notes import counted, left_out
+from nbloader.index.notes import left_out
 from nbloader.index.samples import UNLABELLED, Note
 from nbloader.spec import SPLITS, LoaderSpec
 from nbloader.storage.packed import PackedStrings
+from nbloader.wording import counted
 
 _TEST = SPLITS.index("test")
 

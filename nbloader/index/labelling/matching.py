@@ -15,8 +15,8 @@ from nbloader.index.labelled import NO_SPLIT, composed, split_of_file, split_of_
 from nbloader.index.labelling.entries import NO_FILE, Entries
 from nbloader.index.labelling.folder_fits import Fit, FolderFits, is_url
 from nbloader.index.labelling.label_file import LabelFile
-from nbloader.index.notes import counted
 from nbloader.index.samples import Note
+from nbloader.wording import counted
 
 _EXTENSIONS = frozenset(suffix[1:] for suffix in IMAGE_SUFFIXES)
 

@@ -10,8 +10,9 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.index.labelled import composed
 from nbloader.index.labelling.entries import Cell, Entries
-from nbloader.index.notes import counted, some_of
+from nbloader.index.notes import some_of
 from nbloader.index.samples import Note
+from nbloader.wording import counted
 
 MOST_CLASSES = 1_000_000
 _MOST_IN_VECTOR = 50_000

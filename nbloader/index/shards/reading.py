@@ -7,7 +7,7 @@ import numpy as np
 
 from nbloader.errors import OptionError, SourceError
 from nbloader.index.boxes import Boxes
-from nbloader.index.notes import counted, some_of
+from nbloader.index.notes import some_of
 from nbloader.index.samples import UNLABELLED, Index, Note
 from nbloader.index.shards.manifest import JOB, MANIFEST, Manifest, Part, damaged, listed
 from nbloader.index.shards.places import UNREADABLE, Places, arrays_in
@@ -16,6 +16,7 @@ from nbloader.spec import LoaderSpec
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.store import Store
 from nbloader.storage.threads import result_of
+from nbloader.wording import counted
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -25,13 +25,22 @@ def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[Need, FrameType] 
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if package_of(frame) == "nbloader" and frame.f_code.co_name == "__next__":
             continue
-        if not dis.opname[frame.f_code.co_code[frame.f_lasti]].endswith(_TAKING_AN_ITEM):
+        if _running_instruction(frame) not in _TAKING_AN_ITEM:
             return None
         reading = read_loop(source_of(frame), frame.f_lineno, names_in(frame), feeder)
         if not (isinstance(reading, Relay) and is_generator):
             return (reading, frame) if isinstance(reading, Need) else None
         feeder = Feeder(code=frame.f_code, path=reading.path)
     return None
+
+
+def _running_instruction(frame: FrameType) -> str:
+    code, at = frame.f_code.co_code, frame.f_lasti
+    while dis.opname[code[at]] == "CACHE":  # where Python 3.12 points while it runs a generator inline
+        at -= 2
+    while dis.opname[code[at]] == "EXTENDED_ARG":  # where Python 3.10 points in a long loop
+        at += 2
+    return dis.opname[code[at]]
 
 
 def catches_failure(loop: FrameType) -> bool:

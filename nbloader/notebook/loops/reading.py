@@ -50,9 +50,10 @@ def _yielded_at(name: str, loop: LoopSyntax, tree: Tree, names: Names) -> Path |
     reads = loads(name, loop.body)
     if len(reads) != 1:
         return None
-    user, path = tree.parent[reads[0]], ()
+    user = tree.parent[reads[0]]
+    path: Path = ()
     if isinstance(user, ast.Tuple) and not any(isinstance(each, ast.Starred) for each in user.elts):
-        user, path = tree.parent[user], (user.elts.index(reads[0]),)  # type: ignore[assignment]
+        path, user = (user.elts.index(reads[0]),), tree.parent[user]
     if not isinstance(user, ast.Yield) or any(binds(name, step) for step in loop.body):
         return None
     return None if is_read_elsewhere(name, loop, tree) or is_out_of_sight(name, loop, tree, names) else path

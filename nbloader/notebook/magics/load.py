@@ -32,7 +32,7 @@ def load_s3_dataset(call: Call) -> None:
       %load_s3_dataset s3://{bucket}/photos --val-fraction 0.2 --transform my_transform
       %load_s3_dataset "s3://bucket/my photos" --labels labels.csv --name photos
     """
-    _load(call)
+    _load(call, in_s3=True)
 
 
 @magic("[SOURCE]", options=_FLAGS)
@@ -47,10 +47,10 @@ def load_dataset(call: Call) -> None:
       %load_dataset $folder --val-fraction 0.2 --transform my_transform
       %load_dataset "my photos" --fields pixel_values=image,labels=label --no-preview
     """
-    _load(call)
+    _load(call, in_s3=False)
 
 
-def _load(call: Call) -> None:
+def _load(call: Call, in_s3: bool) -> None:
     options = dict(call.options)
     name, with_preview = options.pop("name", DEFAULT_NAME), options.pop("preview", True)
     check_name(name)
@@ -58,7 +58,7 @@ def _load(call: Call) -> None:
         from nbloader.notebook.widgets.builder import open_builder
 
         source = LoaderSpec(call.arguments[0]).source if call.arguments else None
-        open_builder(call.shell, source, options, name)
+        open_builder(call.shell, source, options, name, in_s3)
         return
 
     loaders = build_loaders(LoaderSpec.of(call.arguments[0], options))

@@ -9,7 +9,7 @@ import numpy as np
 from nbloader.index.boxes import Boxes
 from nbloader.views.check.likeness import groups_of_copies
 from nbloader.views.check.scanning import Part, Scan
-from nbloader.views.wording import counted
+from nbloader.wording import counted
 
 ERROR, WARNING, NOTE = "error", "warning", "note"
 _IMBALANCE = 10

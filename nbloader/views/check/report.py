@@ -12,7 +12,7 @@ from nbloader.views import markup
 from nbloader.views.check import drawing
 from nbloader.views.check.findings import Finding, Item, class_counts, training_part
 from nbloader.views.check.scanning import Scan
-from nbloader.views.wording import counted, printable
+from nbloader.wording import counted, printable
 
 _COLUMNS = ("kind", "severity", "group", *Item._fields, "advice")
 _GROUPS_IN_TEXT = 3

@@ -15,7 +15,7 @@ from nbloader.spec import LoaderSpec
 from nbloader.storage.opening import list_buckets, normalize_source, open_store
 from nbloader.storage.store import Page
 from nbloader.views import markup
-from nbloader.views.wording import counted, printable
+from nbloader.wording import counted, printable
 
 BUCKETS = "s3://"
 

@@ -4,12 +4,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbloader.build import _loader
+from nbloader.build import loaders_over
 from nbloader.delivery.devices import check_device
 from nbloader.index.finding import find_samples
 from nbloader.index.samples import Index
 from nbloader.loading.loader import Loader
-from nbloader.loading.splits import one_split
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.spec import OPTIONS, LoaderSpec
 from nbloader.storage.listing import ObjectRef
@@ -48,15 +47,14 @@ class Survey:
             split: replace(index, store=_Remembering(index.store, self._reads))  # type: ignore[arg-type]
             for split, index in splits.items()
         }
-        trial = _loaders(on_kept_reads, spec)
+        trial = loaders_over(on_kept_reads, spec)
         main: Any = trial.get("train", next(iter(trial.values())))
         count = len(main.dataset)
-        main.dataset.pictures(
-            [*spread_rows(count, PREVIEWED), *range(min(count, 2))]
-        )  # so no cell waits for S3
+        # Fetched now, so that no cell waits for S3.
+        main.dataset.pictures([*spread_rows(count, PREVIEWED), *range(min(count, 2))])
         with job.between_cells():
             job.report("Drawing")
-            return Look(_loaders(splits, spec), name, Card(trial, name), preview(main, count=PREVIEWED))
+            return Look(loaders_over(splits, spec), name, Card(trial, name), preview(main, count=PREVIEWED))
 
     def _splits(self, spec: LoaderSpec) -> Splits:
         deciding = [name for name, option in OPTIONS.items() if option.group not in _AFTER_FINDING]
@@ -64,12 +62,6 @@ class Survey:
         if found is None or found[0] != settings:
             found = self._found = settings, find_samples(spec)
         return found[1]
-
-
-def _loaders(splits: Splits, spec: LoaderSpec) -> Loaders:
-    if spec.split or None in splits:
-        return {spec.split: _loader(one_split(splits, spec), spec, among_splits=False)}
-    return {split: _loader(index, spec, among_splits=True) for split, index in splits.items()}
 
 
 class _Remembering:

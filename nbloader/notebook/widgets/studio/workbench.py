@@ -14,7 +14,7 @@ from nbloader.notebook.widgets.studio.step_list import StepList
 from nbloader.notebook.widgets.studio.steps import steps_of, with_added
 from nbloader.notebook.widgets.studio.subject import Subject
 from nbloader.views import markup, tiles
-from nbloader.views.wording import counted, printable
+from nbloader.wording import counted, printable
 
 _USUAL_SIZE = 224
 _STREAMS_A_STEP = 4  # an added step may bring conversions with it

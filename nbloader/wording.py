@@ -1,8 +1,9 @@
-"""Numbers and users' names as text, the same in every view."""
+"""Numbers and users' names as text, the same in every view and message."""
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    plural = plural or noun + ("es" if noun.endswith(("s", "x", "ch")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def byte_size(count: float) -> str:
