@@ -9,14 +9,17 @@ endif
 ifdef PHOTOS
 export NBLOADER_TEST_PHOTOS := $(value PHOTOS)
 endif
-RUN = $(if $(TURBOJPEG),NBLOADER_TURBOJPEG="$${NBLOADER_TURBOJPEG:-$(CURDIR)/$(TURBOJPEG)}") .venv/bin/python
+WITH_TOOLS = $(if $(TURBOJPEG),NBLOADER_TURBOJPEG="$${NBLOADER_TURBOJPEG:-$(CURDIR)/$(TURBOJPEG)}")
+RUN = $(WITH_TOOLS) .venv/bin/python
+SAGEMAKER = .venv-sagemaker
 
-.PHONY: help demo lab test lint quick bench soak tools
+.PHONY: help demo lab test test-sagemaker lint quick bench soak tools
 
 help:
 	@echo "make demo [SOURCE=...]            train on drawn shapes in a local S3 server, or on a folder or prefix"
 	@echo "make lab [SOURCE=...]             open that notebook in JupyterLab"
 	@echo "make test                         ruff, mypy, import-linter and every test"
+	@echo "make test-sagemaker               install among SageMaker's versions and test there; needs micromamba"
 	@echo "make quick                        ruff and the tests that take seconds"
 	@echo "make bench PHOTOS=... [CASES=...] the benchmarks, on a folder of JPEG photos in class folders"
 	@echo "make soak                         a long run through network faults"
@@ -29,6 +32,9 @@ lab: .venv/has-demo
 
 test: lint tools
 	$(RUN) -m pytest -n 2 --dist loadfile
+
+test-sagemaker: $(SAGEMAKER)/has-test tools
+	PATH="$(CURDIR)/$(SAGEMAKER)/bin:$$PATH" $(WITH_TOOLS) $(SAGEMAKER)/bin/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/has-test
 	.venv/bin/ruff check .
@@ -59,3 +65,15 @@ tools:
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
+
+$(SAGEMAKER)/has-test: pyproject.toml tests/sagemaker/install.py $(SAGEMAKER)/has-versions
+	$(SAGEMAKER)/bin/python -m pip uninstall -qy nbloader-torch
+	$(SAGEMAKER)/bin/python -m tests.sagemaker.install
+	$(SAGEMAKER)/bin/python -m pip install -r tests/sagemaker/versions.txt -e '.[test]'
+	@touch $@
+
+$(SAGEMAKER)/has-versions: tests/sagemaker/versions.txt
+	rm -rf $(SAGEMAKER)
+	micromamba create -y -p "$(CURDIR)/$(SAGEMAKER)" -c conda-forge python=3.12 pip
+	$(SAGEMAKER)/bin/python -m pip install -r $< ipykernel
+	@touch $@

@@ -16,6 +16,7 @@ from tests.support.images import write_files
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SHORT_FORM = "size, epochs, pretrained = 32, 2, False"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,11 @@ def make_demo(page, **environment):
 def test_notebook_runs_and_shows_a_picture(path, shapes_in_s3, monkeypatch, tmp_path):
     monkeypatch.setenv("NBLOADER_DEMO_SOURCE", shapes_in_s3)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(path.parent), str(ROOT)]))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", []):
+            cell.source += f"\n{SHORT_FORM}"
     NotebookClient(notebook, timeout=280, startup_timeout=180).execute(cwd=str(tmp_path))
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in bundle for bundle in shown)

@@ -12,7 +12,7 @@ from nbloader.build import build_loaders
 from nbloader.spec import LoaderSpec
 from nbloader.views.card import Card
 from nbloader.views.shapes import shapes
-from nbloader.views.wording import byte_size
+from nbloader.wording import byte_size
 from tests.support.images import textured, write_classes, write_files
 
 
