@@ -63,14 +63,18 @@ _borrowing_globals = threading.RLock()
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seeds the global generators for a block and then restores them. Never starts CUDA."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with _borrowing_globals, torch.random.fork_rng(devices=gpus):
+    # Every GPU's, since a batch need not be on the current one. Seeding a generator makes no context.
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    with _borrowing_globals:
+        torch_states = [(each, each.get_state()) for each in (torch.default_generator, *gpus)]
         numpy_state, python_state = np.random.get_state(), random.getstate()
         try:
             seed_globals(seed)
-            if gpus:
-                torch.cuda.manual_seed(seed)
+            for generator in gpus:
+                generator.manual_seed(seed)
             yield
         finally:
+            for generator, state in torch_states:
+                generator.set_state(state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)

@@ -37,6 +37,7 @@ class Transfer:
 
     def __init__(self, destination: Destination) -> None:
         self.device = destination.device
+        self.has_work = self.device is not None  # so that it pays to start a batch early
         self._paths = destination.paths
         self.seconds = 0.0
 
@@ -67,6 +68,7 @@ class CudaTransfer(Transfer):
 
     def __init__(self, destination: Destination) -> None:
         super().__init__(destination)
+        self.has_work = True
         self._stream = _side_stream(self.device) if self.device else None
         # A new thread starts on GPU 0, where pinning would make a context for every rank.
         gpu = self.device or torch.cuda.current_device()

@@ -51,7 +51,7 @@ class Shelf:
             flat = torch.from_numpy(self.spares.lend(math.prod(shape) * dtype.itemsize)).view(dtype)
         else:
             with torch.cuda.device(self.pin_for):  # torch's pinned allocator does its own reuse
-                flat = torch.empty(math.prod(shape), dtype=dtype, pin_memory=True)
+                flat = torch.empty(math.prod(shape), dtype=dtype, device="cpu", pin_memory=True)
         if self.channels_last and len(shape) == 4:
             return flat.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach()
         return flat.view(shape).detach()

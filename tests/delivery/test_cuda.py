@@ -1,5 +1,8 @@
 """Copying ahead to a real GPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -69,3 +72,21 @@ def test_auto_follows_a_loop_to_the_gpu_with_the_images_alone(pets):
     with watching(autowrap=False):
         assert run_cells(cell, loader=loader).names["seen"] == [True, torch.float32]
     assert loader.courier.used_device == f"cuda:{torch.cuda.current_device()}"
+
+
+def test_a_batch_transform_draws_the_same_on_the_last_gpu_for_a_seed(pets):
+    def noise():
+        options = {"device": f"cuda:{torch.cuda.device_count() - 1}", "seed": 0, "size": 8, "batch_size": 8}
+        loader = nbloader.load(pets, batch_transform=lambda x, y: torch.rand_like(x).sum().item(), **options)
+        return list(loader)
+
+    assert noise() == noise() and len(set(noise())) == 4
+
+
+def test_building_and_previewing_start_no_cuda(pets):
+    program = f"""
+import nbloader, torch
+nbloader.preview(nbloader.load({str(pets)!r}, device="cuda"))
+assert not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
