@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,9 @@ from nbloader.delivery.roles import keys_in
 from nbloader.delivery.selection import Selection
 from nbloader.delivery.transfer import Collect, CudaTransfer, Destination, Transfer
 from nbloader.errors import warn
-from nbloader.randomness import seeded_globals
+from nbloader.randomness import mix, seeded_globals
+
+_NEXT_COURIER = 2  # so that a wrapper's batch_transform does not repeat this one's draws
 
 
 @dataclass
@@ -29,7 +32,7 @@ class Parcel:
     last: bool | None = None  # known to be (not) the last; None: look ahead to find out
     seed: int | None = None  # for batch_transform
     finish: Callable[[Any], Any] | None = None  # applied to the batch once it is on the device
-    on_delivery: Callable[[], None] | None = None  # called just before the loop gets the batch
+    on_delivery: Callable[[], None] = lambda: None  # called just before the loop gets the batch
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,12 @@ class Courier:
         self.seconds_in_batch_transform = 0.0
         self._warned_of_labels = False
 
-    def deliver(self, loader: Any, parcels: Parcels) -> Iterator[Any]:
+    def deliver(self, loader: Any, parcels: Parcels) -> "Delivery":
         return Delivery(loader, self, parcels)
 
-    def batches(self, parcels: Parcels, loop: needs.Loop | None) -> Generator[Any, None, None]:
+    def carry(self, parcels: Parcels, fitting: Fitting) -> Generator[Parcel, None, None]:
+        """Each parcel with its batch as the loop is to get it. None counts until its `on_delivery`."""
         self.end_of_dataloader = False
-        fitting = self._fitting(loop)
         forecast = fitting.forecast(self.layout)
         with closing(parcels(Route(forecast.device, forecast.pins))) as source:
             head = list(itertools.islice(source, 1))
@@ -96,16 +99,19 @@ class Courier:
                     batch = self._transformed(collect(), parcel.seed)
                     if count == 0:
                         selection = self._settle(fitting, batch, destination)
-                        del fitting, loop  # they hold the user's frames, which may hold this pass
+                        del fitting  # it holds the user's frames, which may hold this pass
                     self.seconds_copying += transfer.seconds
                     transfer.seconds = 0.0
-                    self.end_of_dataloader = last
-                    self.last_keys = keys_in(batch) if parcel.keys is None else parcel.keys
-                    if parcel.on_delivery:
-                        parcel.on_delivery()
-                    yield selection(batch) if selection else batch
+                    keys = keys_in(batch) if parcel.keys is None else parcel.keys
+                    noted = partial(self._note_delivery, keys, last, parcel.on_delivery)
+                    seed = None if parcel.seed is None else mix(parcel.seed, _NEXT_COURIER)
+                    yield Parcel(selection(batch) if selection else batch, keys, last, seed, None, noted)
 
-    def _fitting(self, loop: needs.Loop | None) -> Fitting:
+    def _note_delivery(self, keys: list[str] | None, last: bool, tell_source: Callable[[], None]) -> None:
+        self.last_keys, self.end_of_dataloader = keys, last
+        tell_source()
+
+    def fitting(self, loop: needs.Loop | None) -> Fitting:
         watcher = needs.watcher
         device = watcher.device if watcher and self.device == "auto" else self.device
         # A batch_transform was written for host tensors, and with no look-ahead a copy gains nothing.
@@ -167,7 +173,7 @@ def _arrivals(
     following = next(started, None)
     while following:
         parcel, collect = following
-        if not ahead or parcel.last or (parcel.last is False and transfer.device is None):
+        if not ahead or parcel.last or (parcel.last is False and not transfer.has_work):
             yield parcel, collect, bool(parcel.last)
             following = next(started, None)
             continue
@@ -186,7 +192,7 @@ class Delivery:
         self._loader = loader
         self._courier = courier
         self._parcels = parcels
-        self._batches: Generator[Any, None, None] | None = None
+        self._carried: Generator[Parcel, None, None] | None = None
         self._closed = False
 
     def __iter__(self) -> "Delivery":
@@ -195,17 +201,24 @@ class Delivery:
     def __next__(self) -> Any:
         if self._closed:
             raise StopIteration
-        if self._batches is None:
-            self._batches = self._courier.batches(self._parcels, self._loop_at(sys._getframe().f_back))
-        return next(self._batches)
+        if self._carried is None:
+            fitting = self._courier.fitting(self._loop_at(sys._getframe().f_back))
+            self._carried = self._courier.carry(self._parcels, fitting)
+        parcel = next(self._carried)
+        parcel.on_delivery()
+        return parcel.batch
+
+    def handed_on(self) -> Generator[Parcel, None, None]:
+        """For a wrapper's courier, which fits the pass to its loop and says when a batch is delivered."""
+        return self._courier.carry(self._parcels, Fitting(None, None, False, self._courier.device))
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def close(self) -> None:
         self._closed = True
-        if self._batches:
-            self._batches.close()
+        if self._carried:
+            self._carried.close()
 
     def _loop_at(self, caller: FrameType | None) -> needs.Loop | None:
         return needs.watcher.loop_at(caller, self._loader, self) if needs.watcher and caller else None

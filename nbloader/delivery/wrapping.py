@@ -3,13 +3,14 @@
 import copy
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.courier import Courier, Couriered, Parcel, Route
+from nbloader.delivery.courier import Courier, Couriered, Delivery, Parcel, Route
 from nbloader.delivery.devices import check_device
 from nbloader.delivery.foreign import arguments_of, rebuildable_type, warn_if_repeating
 from nbloader.delivery.roles import keys_in
@@ -112,13 +113,14 @@ class WrappedLoader(Couriered, DataLoader):
             setattr(self._inner, name, value)
 
     def _parcels(self, batches: Iterator[Any], route: Route) -> Generator[Parcel, None, None]:
-        courier = getattr(self._inner, "courier", None)  # a loader of ours has looked ahead already
-        for batch in batches:
-            keys, last = (courier.last_keys, courier.end_of_dataloader) if courier else (keys_in(batch), None)
-            yield Parcel(self._unwrapping.select(batch), keys, last, on_delivery=self._on_delivery())
+        source = batches.handed_on() if type(batches) is Delivery else self._parcels_of_foreign(batches)
+        with closing(source):
+            for parcel in source:
+                yield replace(parcel, batch=self._unwrapping.select(parcel.batch))
 
-    def _on_delivery(self) -> Callable[[], None] | None:
-        return None
+    def _parcels_of_foreign(self, batches: Iterator[Any]) -> Generator[Parcel, None, None]:
+        for batch in batches:
+            yield Parcel(batch, keys_in(batch))
 
 
 class StatefulWrappedLoader(WrappedLoader):
@@ -137,9 +139,11 @@ class StatefulWrappedLoader(WrappedLoader):
         self._remember(None)
         return super().__iter__()
 
-    def _on_delivery(self) -> Callable[[], None]:
-        # A state may share its lists with the data set, which goes on changing them.
-        return functools.partial(self._remember, copy.deepcopy(self._inner.state_dict()))
+    def _parcels_of_foreign(self, batches: Iterator[Any]) -> Generator[Parcel, None, None]:
+        for parcel in super()._parcels_of_foreign(batches):
+            # A state may share its lists with the data set, which goes on changing them.
+            state = copy.deepcopy(self._inner.state_dict())
+            yield replace(parcel, on_delivery=functools.partial(self._remember, state))
 
     def _remember(self, state: dict[str, Any] | None) -> None:
         vars(self)["_delivered_state"] = state

@@ -136,7 +136,7 @@ class Loader(Couriered, DataLoader[Any]):
         batches = self._batches(self._plans(lap.start), lap.start, route, self.num_workers)
         try:
             for batch in batches:
-                last = batch.plan.last or (None if may_end_early else batch.plan.last)
+                last = None if may_end_early and not batch.plan.last else batch.plan.last
                 noted = partial(self._note_delivery, lap, batch._replace(value=None))
                 yield Parcel(batch.value, batch.keys, last, batch.plan.seed, batch.finish, noted)
                 del batch

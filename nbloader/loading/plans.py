@@ -1,7 +1,7 @@
 """The batches of a pass as lists of indices, from our sampler or from anyone's."""
 
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import chain, count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ class Plan(NamedTuple):
     repeats: list[int]  # how often each index came earlier in the pass
     seed: int  # for what runs on the whole batch
     position: int  # once the batch is delivered
-    last: bool | None = None
+    last: bool = True
     padding: int = 0  # how many samples at its end another rank has too
 
 
@@ -49,6 +49,11 @@ def own_plans(sampler: EpochSampler, start: Place, batch_size: int, drop_last: b
 
 
 def foreign_plans(batch_sampler: Iterable[Iterable[int]], start: Place, length: int) -> Iterator[Plan]:
+    for plan, following in pairwise(chain(_sampled(batch_sampler, start, length), [None])):
+        yield plan._replace(last=following is None)  # type: ignore[union-attr]
+
+
+def _sampled(batch_sampler: Iterable[Iterable[int]], start: Place, length: int) -> Iterator[Plan]:
     """A sampler that draws from the global generators finds them seeded, so that its order can be resumed."""
     batches: Iterator[Iterable[int]] | None = None
     seen = np.zeros(length, np.int32)

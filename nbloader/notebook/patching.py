@@ -58,7 +58,7 @@ class AutoDelivery(Delivery):
         try:
             batch = super().__next__()
         except BaseException:
-            self._batches = None
+            self._carried = None
             raise
         if self._courier.used_fields is not None:
             self._loader.last_keys = self._courier.last_keys

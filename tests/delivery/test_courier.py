@@ -167,3 +167,26 @@ def test_a_copy_is_pinned_and_sent_beside_the_loop_which_then_waits_for_it(cuda_
         "wait (loop, default)",
         "keep True (loop, default)",
     ]
+
+
+def test_host_batches_are_pinned_one_ahead_of_the_loop(cuda_calls, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    source = Source([torch.ones(1)] * 2, knows_last=True)
+    assert len(list(Courier().deliver(None, source))) == 2
+    assert ", ".join(source.log) == "made 0, made 1, gave 0, gave 1, closed"
+    assert cuda_calls.log == ["pin (beside, default)"] * 2
+
+
+def test_a_batch_transform_finds_every_gpus_generator_seeded_and_leaves_it_as_it_was(monkeypatch):
+    gpus = torch.Generator(), torch.Generator()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", gpus)
+    before = [each.get_state().tolist() for each in gpus]
+
+    def parcels(route):
+        yield Parcel({}, seed=7)
+
+    courier = Courier(device="meta", batch_transform=lambda _: [each.initial_seed() for each in gpus])
+    assert list(courier.deliver(None, parcels)) == [[7, 7]]
+    assert [each.get_state().tolist() for each in gpus] == before

@@ -96,6 +96,14 @@ def test_the_fields_of_autowrap_reach_our_loaders_too(pets):
     assert 'fields=("label", "image")' in loader.to_code()
 
 
+@pytest.mark.parametrize(("own", "dimensions"), [(None, [1, 4]), (("image", "label"), [4, 1])])
+def test_the_flags_of_autowrap_apply_once_to_a_wrapped_loader_and_its_own_win(pets, own, dimensions):
+    loader = nbloader.wrap(nbloader.load(pets, size=16), fields=own, device="cpu")
+    with watching(fields=(1, 0), device="meta"):
+        batch = next(iter(loader))
+    assert [part.ndim for part in batch] == dimensions and all(part.is_cpu for part in batch)
+
+
 def test_a_loop_is_adapted_to_what_batch_transform_returns():
     loader = nbloader.wrap(loader_of("image,key"), batch_transform=lambda x, keys: (keys, x + 1))
     with watching(autowrap=False):

@@ -1,5 +1,6 @@
 import pickle
 import random
+from itertools import islice
 
 import pytest
 import torch
@@ -148,3 +149,48 @@ def test_a_wrapped_loader_of_ours_keeps_its_keys_and_position(pets):
     assert first.last_keys == whole[1]
     second.load_state_dict(first.state_dict())
     assert keys_of(second) == whole[2:]
+
+
+def resumable(pets, with_sampler, **options):
+    loader = nbloader.load(pets, size=8, batch_size=8, seed=1, fields="index", **options)
+    return nbloader.Loader(loader.dataset, 8, sampler=range(30)) if with_sampler else loader
+
+
+@pytest.mark.parametrize("passed", [1, 2, 3])
+@pytest.mark.parametrize("with_sampler", [False, True])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("wrappers", [0, 1, 2])
+def test_a_peek_spends_no_restored_position_however_far_it_looks_ahead(
+    pets, wrappers, on_error, with_sampler, passed
+):
+    unbroken, loader = (resumable(pets, with_sampler, on_error=on_error) for _ in range(2))
+    batches = iter(unbroken)
+    list(islice(batches, passed))
+    for _ in range(wrappers):
+        loader = wrap(loader, device="meta")
+    loader.load_state_dict(state := unbroken.state_dict())
+    next(iter(loader))
+    assert loader.state_dict() == state
+    assert [loader.last_keys for _ in loader] == [unbroken.last_keys for _ in batches]
+
+
+def test_a_wrapped_loader_of_ours_is_never_ahead_of_the_loop(pets):
+    inner = resumable(pets, False, distributed=True)
+    loader = wrap(inner, device="meta")
+    next(iter(loader))
+    assert inner.sampler.epoch == 0
+    places = [(inner.state_dict()["position"], inner.last_keys == loader.last_keys) for _ in loader]
+    assert places == [(8, True), (16, True), (24, True), (0, True)]
+
+
+def test_a_batch_transform_around_a_loader_of_ours_is_seeded_with_draws_of_its_own(pets):
+    def draws():
+        inner = resumable(pets, False, batch_transform=lambda _: (random.random(),))
+        return list(wrap(inner, batch_transform=lambda first: (first, random.random())))
+
+    assert draws() == draws() and len({draw for pair in draws() for draw in pair}) == 8
+
+
+def test_a_loader_of_ours_that_has_no_position_can_be_wrapped():
+    loader = wrap(nbloader.Loader(range(3), batch_size=None), device="meta")
+    assert list(loader) == [0, 1, 2]
