@@ -66,14 +66,10 @@ tools:
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
 
-$(SAGEMAKER)/has-test: pyproject.toml tests/sagemaker/install.py $(SAGEMAKER)/has-versions
-	$(SAGEMAKER)/bin/python -m pip uninstall -qy nbloader-torch
-	$(SAGEMAKER)/bin/python -m tests.sagemaker.install
-	$(SAGEMAKER)/bin/python -m pip install -r tests/sagemaker/versions.txt -e '.[test]'
-	@touch $@
-
-$(SAGEMAKER)/has-versions: tests/sagemaker/versions.txt
+$(SAGEMAKER)/has-test: pyproject.toml tests/sagemaker/environment.yml tests/sagemaker/install.py
 	rm -rf $(SAGEMAKER)
-	micromamba create -y -p "$(CURDIR)/$(SAGEMAKER)" -c conda-forge python=3.12 pip
-	$(SAGEMAKER)/bin/python -m pip install -r $< ipykernel
+	micromamba create -y -p "$(CURDIR)/$(SAGEMAKER)" -f tests/sagemaker/environment.yml
+	$(SAGEMAKER)/bin/python -m pip list --format=freeze > $(SAGEMAKER)/versions.txt
+	$(SAGEMAKER)/bin/python -m tests.sagemaker.install
+	$(SAGEMAKER)/bin/python -m pip install -c $(SAGEMAKER)/versions.txt -e '.[test]'
 	@touch $@

@@ -1,0 +1,23 @@
+# What SageMaker Distribution 4.4 has of the packages that matter here. It takes them from conda-forge too.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  - boto3=1.43
+  - filelock=3.32
+  - ipython=8.37
+  - ipywidgets=8.1
+  - jupyterlab=4.5
+  - matplotlib-base=3.10
+  - numpy=1.26.4
+  - pandas=2.3.3
+  - pillow=11.3
+  - psutil=7.1
+  - pytorch=2.8.0=cpu*
+  - pyyaml=6.0
+  - torchvision=0.24.0=cpu*
+  - tqdm=4.70
+  - urllib3=1.26.20
+  - pip:
+      - ray==2.55.1
