@@ -13,6 +13,8 @@ import cloudpickle
 import numpy as np
 import torch
 
+from nbloader.loading.user_modules import Settings
+
 
 class Briefing(NamedTuple):
     """What a worker is to do, and what is needed to import the modules that it names."""
@@ -20,6 +22,7 @@ class Briefing(NamedTuple):
     path: list[str]
     folder: str
     work: bytes  # a function of a message and of a function that notes its place
+    settings: Settings | None = None
 
 
 class _Pickler(cloudpickle.Pickler):

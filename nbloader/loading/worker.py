@@ -34,6 +34,7 @@ def _serve(channel: Connection, scratch: int) -> None:
     from nbloader.errors import NbloaderError, TransformError
     from nbloader.loading.messages import Briefing, packed
     from nbloader.loading.scratch import write_arrays, write_place
+    from nbloader.loading.user_modules import adopt
 
     entering = partial(write_place, scratch)
     torch.set_num_threads(1)
@@ -47,6 +48,7 @@ def _serve(channel: Connection, scratch: int) -> None:
                 os.chdir(message.folder)
                 importlib.invalidate_caches()
                 work, reply = pickle.loads(message.work), packed(None)
+                adopt(message.settings or {})
             else:
                 made = work(message, entering)
                 entering(-1)

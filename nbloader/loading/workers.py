@@ -25,6 +25,7 @@ from nbloader.errors import NbloaderError, TransformError
 from nbloader.imaging.stopwatch import Stopwatch
 from nbloader.loading.read_ahead import PATIENCE
 from nbloader.loading.scratch import new_scratch, read_arrays, read_last_words
+from nbloader.loading.user_modules import UserModules
 
 if TYPE_CHECKING:  # it imports torchvision, which transform_dataset does without
     from nbloader.imaging.pipeline import Handover, Made, Pipeline
@@ -84,11 +85,15 @@ class WorkerPool:
         self.workers: list[Worker] = []
         self.idle: SimpleQueue[Worker] = SimpleQueue()
         self._owner = os.getpid()
+        self._modules: UserModules | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerPool, ()
 
-    def fill(self, count: int) -> None:
+    def fill(self, count: int, modules: UserModules) -> None:
+        if self._modules and modules.reloaded_since(self._modules):
+            self.workers = []  # each ends once no earlier pass holds it
+        self._modules = modules
         alive = [worker for worker in self.workers if worker.process.poll() is None]
         if self._owner != os.getpid() or len(alive) != count:
             self.close()
@@ -117,13 +122,14 @@ class Shift:
         self._pipeline = pipeline
         self._packed = messages.packed
         work = bytes(self._packed(partial(_timed_middle, pipeline)))
-        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), work))
+        self._modules = UserModules()
+        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), work, self._modules.settings))
         self._busy: set[Worker] = set()
         self._over = False
 
     def start(self, count: int) -> None:
         """Raises if a worker cannot load the pipeline. Threads wait, so that this can be interrupted."""
-        self._pool.fill(count)
+        self._pool.fill(count, self._modules)
         self._idle = self._pool.idle
         failures: list[Exception] = []
 
