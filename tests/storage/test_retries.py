@@ -74,6 +74,17 @@ def test_cancelled_reads_are_not_sent_or_retried(proxy, pets_in_s3):
     assert proxy.gets < 200
 
 
+def test_second_tries_that_are_stuck_and_unwanted_leave_room_for_new_ones(proxy, pets_in_s3):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off", read_timeout=600)
+    bird, *_, dog = (ref._replace(span=(0, 100)) for ref in refs_of(store))
+    proxy.stall(bird.key, times=1000)
+    stuck = [store.fetch(bird) for _ in range(30)]
+    wait_for(lambda: proxy.gets >= 30 + 20)  # every thread for second tries
+    assert all(future.cancel() for future in stuck)
+    proxy.stall(dog.key)
+    assert len(store.fetch(dog).result(timeout=60)) == 100
+
+
 def test_a_busy_server_gets_fewer_reads_at_once():
     objects = {str(number): b"x" for number in range(300)}
     with MadeUpS3(objects) as server, FaultProxy(server.endpoint, delay=0.03, capacity=4) as proxy:

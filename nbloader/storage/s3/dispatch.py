@@ -35,6 +35,7 @@ class Dispatcher:
         self._leaders = Pool("s3", int(self.pace.limit))
         self._hedgers = Pool("s3-hedge", 16)
         self._watched: set[Request[Any]] = set()
+        self._hedging: dict[int, Request[Any]] = {}  # by thread
         self._watching = threading.Lock()
         self._last_busy = 0.0
 
@@ -51,6 +52,11 @@ class Dispatcher:
             threading.Thread(target=self._watch, name="nbloader-s3-watchdog", daemon=True).start()
         request.persist()
         self._watched.discard(request)
+
+    def _hedge(self, request: "Request[Any]") -> None:
+        self._hedging[threading.get_ident()] = request
+        request.persist()
+        del self._hedging[threading.get_ident()]
 
     def _watch(self) -> None:
         while True:
@@ -79,6 +85,7 @@ class Dispatcher:
                 if self.clock - request.heard > allowed * 2**request.hedges:
                     request.hedges += 1
                     request.heard = self.clock
-                    self._hedgers.run(request.persist)
+                    self._hedgers.run(partial(self._hedge, request))
         self._leaders.resize(int(self.pace.limit) + left_behind)
-        self._hedgers.resize(int(self.pace.limit) // 4 + 4)
+        hedges_left_behind = sum(request.is_over for request in self._hedging.copy().values())
+        self._hedgers.resize(int(self.pace.limit) // 4 + 4 + hedges_left_behind)
