@@ -150,10 +150,11 @@ def test_a_destination_inside_the_source_is_refused(tmp_path, dest):
     assert [path.name for path in source.iterdir()] == ["a"]
 
 
-def test_a_prefix_inside_the_source_is_refused_and_one_beside_it_is_not(pets_in_s3):
+def test_a_prefix_inside_the_source_is_refused_and_one_beside_it_is_not(s3, pets):
+    source = s3.upload(pets)
     with pytest.raises(OptionError, match="inside the source"):
-        transform(pets_in_s3, halve, f"{pets_in_s3}/small/")
-    assert transform(pets_in_s3, halve, f"{pets_in_s3}-small", limit=3).written == 3
+        transform(source, halve, f"{source}/small/")
+    assert transform(source, halve, f"{source}-small", limit=3).written == 3
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
