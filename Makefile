@@ -3,6 +3,8 @@ PYTHON ?= python3
 TURBOJPEG = $(shell ls .tools/lib/libturbojpeg.so.0 .tools/lib/libturbojpeg.0.dylib 2>/dev/null)
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Packages are compiled as they are first imported, which spares minutes; kernels and workers reuse that.
+unexport PYTHONDONTWRITEBYTECODE
 ifdef SOURCE
 export NBLOADER_DEMO_SOURCE := $(value SOURCE)
 endif
@@ -60,7 +62,7 @@ tools:
 	|| echo "MinIO and libjpeg-turbo 3 are not installed, as that takes micromamba. Going on without them."
 
 .venv/has-%: pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install -e '.[$*]'
+	.venv/bin/python -m pip install --no-compile -e '.[$*]'
 	@touch $@
 
 .venv/bin/pip:
