@@ -63,8 +63,10 @@ class _SpanRead(CachedRead):
         if not super().prepare():
             return False
         downloads, self.downloads = self.downloads, None
-        if not downloads or not (download := downloads.join(self.ref)):
+        if not downloads:
             return True
+        if not (download := downloads.join(self.ref)):
+            return super().prepare()  # one may have ended since the first look
         download.add_done_callback(self._resume)
         return False
 
