@@ -132,6 +132,7 @@ def test_any_key_loads(odd_keys):
 def test_forked_workers_beside_a_running_loader(in_flight, proxy, pets, pets_in_s3, capfd):
     loader = load(pets_in_s3, endpoint=proxy.endpoint, cache="off", transform="eval", shuffle=False)
     right = one_pass(load(pets, transform="eval", shuffle=False))
+    capfd.readouterr()  # on a busy machine, listing shows its progress
     proxy.stall("dog/0009.jpg", times=int(in_flight))
     batches = iter(loader)
     seen = [pair for batch in islice(batches, 1 if in_flight else None) for pair in samples_in(batch)]
