@@ -14,6 +14,7 @@ endif
 WITH_TOOLS = $(if $(TURBOJPEG),NBLOADER_TURBOJPEG="$${NBLOADER_TURBOJPEG:-$(CURDIR)/$(TURBOJPEG)}")
 RUN = $(WITH_TOOLS) .venv/bin/python
 SAGEMAKER = .venv-sagemaker
+CORE_TESTS = tests/delivery tests/imaging tests/index tests/loading tests/test_*.py
 
 .PHONY: help demo lab test test-sagemaker lint quick bench soak tools
 
@@ -46,7 +47,7 @@ lint: .venv/has-test
 
 quick: .venv/has-test tools
 	.venv/bin/ruff check .
-	$(RUN) -m pytest -n 2 --dist loadfile -q -m "not slow"
+	$(RUN) -m pytest -n 2 --dist loadfile -q -m "not slow" $(CORE_TESTS)
 
 bench: .venv/has-test .venv/has-bench tools
 	$(RUN) -m benchmarks $(CASES)
