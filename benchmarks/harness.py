@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support.images import PHOTOS
 
 WORK = Path(__file__).parents[1] / "build" / "bench"
-ROUNDS = 3
+ROUNDS = 5
 
 
 @dataclass

@@ -10,10 +10,10 @@ from tests.support.fault_proxy import delaying_proxy
 from tests.support.s3_server import S3Server
 
 
-def first_epoch(uri, endpoint):
-    """With the default caches, both empty."""
-    with tempfile.TemporaryDirectory() as cache:
-        return epoch_rate(nbloader.load(uri, endpoint=endpoint, cache_dir=cache))
+def first_epoch(uri, endpoint, cache="auto"):
+    """With empty caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        return epoch_rate(nbloader.load(uri, endpoint=endpoint, cache=cache, cache_dir=folder))
 
 
 def opening_rate(loader, batches):
@@ -43,6 +43,7 @@ def run():
                     8: lambda: epoch_rate(theirs[8]),
                     16: lambda: epoch_rate(theirs[16]),
                     "near": lambda: first_epoch(uri, near.endpoint),
+                    "disk": lambda: first_epoch(uri, near.endpoint, "disk"),
                     "far": lambda: first_epoch(uri, far.endpoint),
                 }
             )
@@ -51,6 +52,8 @@ def run():
     for name, rate, target in [("with 2 workers", rates[2], 9), ("at its best", best, 2.5)]:
         detail = f"{ours:,.0f} against {rate:,.0f} images/s"
         yield Figure(f"at 30 ms, against S3MapDataset {name}", ours / rate, "times", target, detail=detail)
+    detail = f"{rates['disk']:,.0f} images/s"
+    yield Figure('the same with cache="disk"', rates["disk"] / best, "times", 2.5, detail=detail)
     yield Figure("at 150 ms", 100 * rates["far"] / ours, "% of that at 30 ms", at_least=85)
     for cache, count in requests.items():
         yield Figure(f"second epoch with cache={cache}", count, "requests", at_most=0)

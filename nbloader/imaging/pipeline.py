@@ -39,10 +39,6 @@ class Handover(NamedTuple):
     name: str
 
 
-#: Runs `Pipeline.middle` where it is safe to seed the global generators.
-Elsewhere = Callable[[Handover, Stopwatch], Made]
-
-
 class Pipeline:
     def __init__(self, transform: Any, exact: bool = False, dtype: torch.dtype = torch.float32) -> None:
         self.steps = flatten(transform)
@@ -75,24 +71,22 @@ class Pipeline:
 
     def run(self, picture: Picture, seed: int | None, target: Target | None = None) -> adapters.Sample:
         """One whole sample on this thread. With no seed it draws from the global generators as they are."""
-        made = self.begin(picture, seed, target, Stopwatch(), self.middle_here)
+        made = self.begin(picture, seed, target, watch := Stopwatch())
+        if isinstance(made, Handover):
+            made = self.middle_here(made, watch)
         return self.finish(made), made.target
 
     def begin(
-        self,
-        picture: Picture,
-        seed: int | None,
-        target: Target | None,
-        watch: Stopwatch,
-        elsewhere: Elsewhere,
-    ) -> Made:
+        self, picture: Picture, seed: int | None, target: Target | None, watch: Stopwatch
+    ) -> Made | Handover:
+        """A handover is for `middle`, where it is safe to seed the global generators."""
         if target is not None:
             adapters.require_following_boxes(self.steps)
         if self.has_middle and not (self._moves or picture.keep or picture.is_decoded):
-            return elsewhere(Handover(picture, target, seed, picture.name), watch)  # bytes travel lighter
+            return Handover(picture, target, seed, picture.name)  # bytes travel lighter
         pixels, target = self._head(picture, seed, target, watch)
         if self.has_middle:
-            return elsewhere(Handover(pixels, target, seed, picture.name), watch)
+            return Handover(pixels, target, seed, picture.name)
         if (
             self._gives_tensors
             and pixels.dtype == torch.uint8

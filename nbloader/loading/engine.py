@@ -8,6 +8,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from nbloader.errors import BatchError, DecodeError, warn
 from nbloader.imaging.picture import Picture
-from nbloader.imaging.pipeline import Elsewhere, Made
+from nbloader.imaging.pipeline import Handover, Made
 from nbloader.imaging.stopwatch import FETCHING, TO_TENSOR, Stopwatch
 from nbloader.loading.clock import Place
 from nbloader.loading.dataset import ImageDataset
@@ -27,7 +28,9 @@ from nbloader.loading.workers import Shift, WorkerPool
 from nbloader.randomness import mix
 
 _READS_A_THREAD = 64
-_GRACE_SECONDS = 0.3  # for threads to end the sample in hand
+_GRACE_SECONDS = 0.3  # for threads to end the samples in hand
+#: A worker gets several samples at once, as long as they are quick together.
+_MOST_AT_ONCE, _QUICK_SECONDS = 6, 0.04
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +53,7 @@ class Order:
     plan: Plan
     jobs: list[Job]
     tray: Tray | None
+    untaken: Iterator[int]  # places among the jobs
     error: BaseException | None = None
     finished: list[Job] = field(default_factory=list)
     is_queued: bool = False
@@ -69,9 +73,8 @@ class Engine:
         self._rows = rows
         self._shelf = shelf
         self._keep_uint8 = keep_uint8
-        self._elsewhere: Elsewhere = self.pipeline.middle_here
         self._shift: Shift | None = None
-        self._queue: SimpleQueue[tuple[Order, int] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Order | None] = SimpleQueue()  # each once for each of its jobs
         self._watches = [Stopwatch()]  # the first is the consumer's
         self._ahead = ReadAhead(dataset.index.store)
         self._is_stopped = False
@@ -98,15 +101,15 @@ class Engine:
         if os.name != "posix":
             return False
         try:
-            self._elsewhere = self._shift = Shift(pool, self.pipeline)
+            self._shift = Shift(pool, self.pipeline)
             self._shift.start(count)
         except Exception as error:
-            self._elsewhere = self.pipeline.middle_here
             warn(
                 f"The transform cannot be sent to worker processes ({error}), so it runs in this one, "
                 "which is slower. Make what it holds picklable, or pass num_workers=0 to accept that."
             )
-        return self._elsewhere is self._shift
+            return False
+        return True
 
     def stop(self) -> None:
         if self._is_stopped or os.getpid() != self._owner:
@@ -151,8 +154,8 @@ class Engine:
             order = planned[number]
             if is_near and self.threads and not order.is_queued:
                 order.is_queued = True
-                for slot in range(len(order.jobs)):
-                    self._queue.put((order, slot))
+                for _ in order.jobs:
+                    self._queue.put(order)
             number, samples = number + 1, samples + len(order.jobs)
 
     def _order(self, plan: Plan, start: Place, fetch: bool) -> Order:
@@ -162,13 +165,13 @@ class Engine:
             ticket = self._ahead.want(self.dataset.index.ref(row)) if fetch and picture is None else None
             jobs.append(Job(row, mix(start.seed, start.epoch, row, repeat), picture, ticket))
         tray = Tray(len(jobs), self._shelf, self.pipeline, self._keep_uint8) if self._shelf else None
-        return Order(plan, jobs, tray)
+        return Order(plan, jobs, tray, iter(range(len(jobs))))
 
     def _await(self, order: Order) -> None:
         if not self.threads and not self._is_stopped:
             with one_torch_thread():
-                for slot in range(len(order.jobs)):
-                    self._make(order, slot, self._watches[0])
+                for slot in order.untaken:
+                    self._make(order, [slot], self._watches[0])
         while order.jobs and not self._is_stopped and not order.done.wait(PATIENCE):
             pass
         if self._is_stopped:
@@ -178,38 +181,61 @@ class Engine:
 
     def _work(self) -> None:
         self._watches.append(watch := Stopwatch())
-        while (item := self._queue.get()) and not self._is_stopped:
-            order, slot = item
+        at_once = 1
+        while (order := self._queue.get()) and not self._is_stopped:
             try:
-                if order.error is None:
-                    self._make(order, slot, watch)
+                if order.error is None and (slots := list(islice(order.untaken, at_once))):
+                    began = time.perf_counter()
+                    self._make(order, slots, watch)
+                    if self._shift:
+                        each = (time.perf_counter() - began) / len(slots)
+                        at_once = max(min(int(_QUICK_SECONDS / each), _MOST_AT_ONCE), 1)
             except BaseException as error:
                 order.error = order.error or error
                 order.done.set()
-            del item, order
+            del order
 
-    def _make(self, order: Order, slot: int, watch: Stopwatch) -> None:
-        job, dataset = order.jobs[slot], self.dataset
+    def _make(self, order: Order, slots: list[int], watch: Stopwatch) -> None:
         watch.restart()
-        try:
-            picture = job.picture or dataset.picture(job.row, self._read(job))
-            watch.lap(FETCHING)
-            dataset.memory.prepare(picture)
-            made = self.pipeline.begin(
-                picture, job.seed, dataset.target(job.row, picture), watch, self._elsewhere
-            )
-            dataset.memory.settle(job.row, picture)
-            job.fields = picture.fields
-            job.made = (
-                order.tray.put(slot, made)
-                if order.tray
-                else Made(self.pipeline.finish(made), made.target, False)
-            )
-            watch.lap(TO_TENSOR)
-        except DecodeError as error:
-            if dataset.spec.on_error != "skip":
-                raise
-            job.error = error.with_traceback(None)
+        handovers: dict[int, Handover] = {}
+        for slot in slots:
+            try:
+                begun = self._begin(order.jobs[slot], watch)
+                if isinstance(begun, Handover):
+                    if self.threads:
+                        handovers[slot] = begun
+                        continue
+                    begun = self.pipeline.middle_here(begun, watch)
+            except DecodeError as error:
+                self._finish(order, slot, error, watch)
+            else:
+                self._finish(order, slot, begun, watch)
+        if handovers and self._shift:
+            outcomes = self._shift.middles(list(handovers.values()), watch)
+            for slot, outcome in zip(handovers, outcomes, strict=True):
+                self._finish(order, slot, outcome, watch)
+
+    def _begin(self, job: Job, watch: Stopwatch) -> Made | Handover:
+        dataset = self.dataset
+        picture = job.picture or dataset.picture(job.row, self._read(job))
+        watch.lap(FETCHING)
+        dataset.memory.prepare(picture)
+        begun = self.pipeline.begin(picture, job.seed, dataset.target(job.row, picture), watch)
+        dataset.memory.settle(job.row, picture)
+        job.fields = picture.fields
+        return begun
+
+    def _finish(self, order: Order, slot: int, outcome: Made | DecodeError, watch: Stopwatch) -> None:
+        job = order.jobs[slot]
+        if isinstance(outcome, DecodeError):
+            if self.dataset.spec.on_error != "skip":
+                raise outcome
+            job.error = outcome.with_traceback(None)
+        elif order.tray:
+            job.made = order.tray.put(slot, outcome)
+        else:
+            job.made = Made(self.pipeline.finish(outcome), outcome.target, False)
+        watch.lap(TO_TENSOR)
         self.samples_made += 1
         order.finished.append(job)
         if len(order.finished) == len(order.jobs):

@@ -19,9 +19,9 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbloader.errors import NbloaderError, TransformError
+from nbloader.errors import DecodeError, NbloaderError, TransformError
 from nbloader.imaging.stopwatch import Stopwatch
 from nbloader.loading.read_ahead import PATIENCE
 from nbloader.loading.scratch import new_scratch, read_arrays, read_last_words
@@ -107,13 +107,35 @@ class WorkerPool:
         self.workers, self.idle, self._owner = [], SimpleQueue(), os.getpid()
 
 
-def _timed_middle(pipeline: Pipeline, handover: Handover, entering: Callable[[int], None]) -> Any:
+class _Parcel(NamedTuple):
+    """Samples that travel together, since each trip costs two switches between processes."""
+
+    handovers: list[Handover]
+
+    @property
+    def name(self) -> str:
+        return " or ".join(each.name for each in self.handovers)
+
+
+def _timed_middles(pipeline: Pipeline, parcel: _Parcel, entering: Callable[[int], None]) -> Any:
+    """The places that it notes count on through the parcel: for each sample its decoding, then its steps."""
     watch = Stopwatch()
-    return pipeline.middle(handover, watch, entering), dict(watch.seconds)
+    outcomes: list[Made | DecodeError] = []
+
+    def entering_step(place: int) -> None:
+        entering(len(outcomes) * (len(pipeline.steps) + 1) + place + 1)
+
+    for handover in parcel.handovers:
+        entering_step(-1)
+        try:
+            outcomes.append(pipeline.middle(handover, watch, entering_step))
+        except DecodeError as error:
+            outcomes.append(error)
+    return outcomes, dict(watch.seconds)
 
 
 class Shift:
-    """One pass's use of the pool. Called like `Pipeline.middle`, from any thread."""
+    """One pass's use of the pool, from any thread."""
 
     def __init__(self, pool: WorkerPool, pipeline: Pipeline) -> None:
         from nbloader.loading import messages
@@ -121,7 +143,7 @@ class Shift:
         self._pool = pool
         self._pipeline = pipeline
         self._packed = messages.packed
-        work = bytes(self._packed(partial(_timed_middle, pipeline)))
+        work = bytes(self._packed(partial(_timed_middles, pipeline)))
         self._modules = UserModules()
         self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), work, self._modules.settings))
         self._busy: set[Worker] = set()
@@ -135,7 +157,7 @@ class Shift:
 
         def brief_one() -> None:
             try:
-                self._ask(None, "the transform")
+                self._ask(None)
             except Exception as error:
                 failures.append(error)
 
@@ -150,10 +172,10 @@ class Shift:
         if failures:
             raise failures.pop()
 
-    def __call__(self, handover: Handover, watch: Stopwatch) -> Made:
-        made, seconds = self._ask(self._packed(handover), handover.name)
+    def middles(self, handovers: list[Handover], watch: Stopwatch) -> list[Made | DecodeError]:
+        outcomes, seconds = self._ask(_Parcel(handovers))
         watch.lap_elsewhere(seconds)
-        return made  # type: ignore[no-any-return]
+        return outcomes  # type: ignore[no-any-return]
 
     def end(self) -> None:
         """Workers that are still busy are stuck, or their work is no longer wanted."""
@@ -161,7 +183,8 @@ class Shift:
         for worker in list(self._busy):
             worker.end()
 
-    def _ask(self, message: memoryview | None, name: str) -> Any:
+    def _ask(self, parcel: _Parcel | None) -> Any:
+        message = parcel and self._packed(parcel)
         worker = self._borrow()
         try:
             if worker.briefing is not self._briefing:
@@ -170,7 +193,7 @@ class Shift:
                 worker.briefing = self._briefing
             return None if message is None else worker.ask(message)
         except (EOFError, OSError):
-            raise self._death(worker, name) from None
+            raise self._death(worker, parcel) from None
         finally:
             self._busy.discard(worker)
             self._idle.put(worker)
@@ -183,9 +206,11 @@ class Shift:
                 return worker
         raise CancelledError
 
-    def _death(self, worker: Worker, name: str) -> TransformError:
+    def _death(self, worker: Worker, parcel: _Parcel | None) -> TransformError:
         how, place, traceback = worker.last_words()
-        where = "" if place is None else f" {self._pipeline.describe_step(place)} was running."
+        number, step = divmod(place or 0, len(self._pipeline.steps) + 1)
+        name = parcel.handovers[number].name if parcel else "the transform"
+        where = f" {self._pipeline.describe_step(step - 1)} was running." if step else ""
         cause = " That is often the system's answer to too little memory." if how.endswith("SIGKILL") else ""
         return TransformError(
             f"A worker process {how} while it had {name}.{where}{cause} The next pass starts new workers; "

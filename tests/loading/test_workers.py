@@ -138,3 +138,20 @@ def test_bytes_are_decoded_in_the_worker_and_dropping_the_loader_ends_it(tmp_pat
     del loader, batches
     gc.collect()
     assert not psutil.pid_exists(pid)
+
+
+def test_among_samples_that_travel_together_the_one_at_fault_is_named(tmp_path):
+    files = {f"{number:02}.jpg": textured(0, (20 + number, 20)) for number in range(64)}
+    write_files(tmp_path, files | {"21.jpg": b"nonsense", "22.jpg": b"nonsense"})
+    options = {"num_workers": 1, "batch_size": 64, "shuffle": False, "cache": "off", "on_error": "skip"}
+    loader = build(tmp_path, transform=lambda image: image.width - 20, **options)
+    with pytest.warns(NbloaderWarning):
+        ((numbers, *_),) = loader
+    assert numbers.tolist() == [number for number in range(64) if number not in (21, 22)]
+    assert sorted(loader.skipped) == ["21.jpg", "22.jpg"]
+
+    def crash(image):
+        return os._exit(3) if image.width == 60 else image
+
+    with pytest.raises(TransformError, match=r"code 3 while it had \S+/40\.jpg\. Step 2.*crash"):
+        list(using(loader, [lambda image: image, crash, v1.Resize((8, 8))]))

@@ -62,7 +62,9 @@ class OwnSubject(Subject):
             return pipeline.finish(Made(pixels, None, pending=True))
 
         def make(original: Original, seed: int) -> Sample:
-            made = pipeline.begin(original.given, seed, original.target, Stopwatch(), middle)
+            made = pipeline.begin(original.given, seed, original.target, watch := Stopwatch())
+            if isinstance(made, Handover):
+                made = middle(made, watch)
             return Sample(made.image, made.target, finish if made.pending else None)
 
         return make
