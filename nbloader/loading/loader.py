@@ -26,7 +26,8 @@ from nbloader.loading.memory import budget
 from nbloader.loading.plans import Plan, foreign_plans, own_plans
 from nbloader.loading.recipe import Recipe
 from nbloader.loading.sampler import EpochSampler, ShardedSampler, sampler_for
-from nbloader.loading.trays import Shelf, Spares
+from nbloader.loading.spares import Spares
+from nbloader.loading.trays import Shelf
 from nbloader.loading.workers import WorkerPool
 from nbloader.spec import FIELDS, LoaderSpec
 

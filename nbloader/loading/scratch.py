@@ -11,8 +11,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nbloader.loading.spares import Spares
+
 _PLACE_BYTES = 4
 _ARRAYS_START = 4096
+_IMAGE_SIZES = range(2**17, 2**23)  # smaller ones fault no pages, and larger ones are not worth holding
 
 
 def new_scratch() -> int:
@@ -47,10 +50,10 @@ def write_arrays(handle: int, buffers: Sequence[pickle.PickleBuffer]) -> list[in
     return sizes
 
 
-def read_arrays(handle: int, sizes: Sequence[int]) -> Iterator[np.ndarray]:
+def read_arrays(handle: int, sizes: Sequence[int], spares: Spares) -> Iterator[memoryview]:
     offset = _ARRAYS_START
     for size in sizes:
-        array = np.empty(size, np.uint8)
+        array = spares.lend(size) if size in _IMAGE_SIZES else np.empty(size, np.uint8)
         os.preadv(handle, [array.data], offset)
         offset += size
-        yield array
+        yield array.data

@@ -2,40 +2,12 @@
 
 import math
 import threading
-import weakref
-from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
 from nbloader.imaging.pipeline import Made, Pipeline
-
-_ALIGNMENT = 64
-
-
-class Spares:
-    """A loader's batch memory. Fresh memory costs a page fault for each page, so a block is used again, but
-    only once the user has let go of every view of it."""
-
-    def __init__(self) -> None:
-        self._blocks: deque[np.ndarray] = deque(maxlen=4)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Spares, ()
-
-    def lend(self, size: int) -> np.ndarray:
-        try:
-            block = self._blocks.pop()
-        except IndexError:
-            block = None
-        if block is None or len(block) < size + _ALIGNMENT:
-            block = np.empty(size + _ALIGNMENT, np.uint8)
-        first = -block.__array_interface__["data"][0] % _ALIGNMENT
-        lent = block[first : first + size]
-        weakref.finalize(lent, self._blocks.append, block).atexit = False
-        return lent
+from nbloader.loading.spares import Spares
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from nbloader.errors import DecodeError, NbloaderError, TransformError
 from nbloader.imaging.stopwatch import Stopwatch
 from nbloader.loading.read_ahead import PATIENCE
 from nbloader.loading.scratch import new_scratch, read_arrays, read_last_words
+from nbloader.loading.spares import Spares
 from nbloader.loading.user_modules import UserModules
 
 if TYPE_CHECKING:  # it imports torchvision, which transform_dataset does without
@@ -40,7 +41,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 class Worker:
     def __init__(self) -> None:
         self.briefing: object = None
-        self._scratch = new_scratch()
+        self._scratch, self._spares = new_scratch(), Spares(8)
         weakref.finalize(self, os.close, self._scratch).atexit = False
         self._channel, theirs = multiprocessing.Pipe()
         with theirs:
@@ -57,7 +58,7 @@ class Worker:
     def ask(self, message: bytes | memoryview) -> Any:
         self._channel.send_bytes(message)
         pickled, sizes = self._channel.recv()
-        reply = pickle.loads(pickled, buffers=read_arrays(self._scratch, sizes))
+        reply = pickle.loads(pickled, buffers=read_arrays(self._scratch, sizes, self._spares))
         if isinstance(reply, NbloaderError):
             raise reply
         return reply

@@ -155,3 +155,12 @@ def test_among_samples_that_travel_together_the_one_at_fault_is_named(tmp_path):
 
     with pytest.raises(TransformError, match=r"code 3 while it had \S+/40\.jpg\. Step 2.*crash"):
         list(using(loader, [lambda image: image, crash, v1.Resize((8, 8))]))
+
+
+@pytest.mark.parametrize("kind", [np.full, torch.full])
+def test_what_a_worker_sent_stays_valid_while_it_is_held(kind, tmp_path):
+    write_files(tmp_path, {f"{number:02}.jpg": textured(0, (20 + number, 20)) for number in range(40)})
+    dataset = nbloader.ImageDataset(tmp_path, lambda image: kind((3, 150, 150), float(image.width)))
+    loader = nbloader.Loader(dataset, 2, num_workers=1, collate_fn=lambda pairs: [pairs[0][0][1:]])
+    held = [view for (view,) in loader]
+    assert [(view.min(), view.max()) for view in held] == [(width, width) for width in range(20, 60, 2)]
