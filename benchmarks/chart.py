@@ -21,7 +21,7 @@ def draw(page):
     axes.axvline(1, color="#dd6b20", linestyle="--", linewidth=1.2)
     axes.set_xlabel("nbloader's rate over the other's; the dashed line is a draw")
     axes.tick_params(axis="y", length=0, labelsize=9)
-    axes.margins(x=0.08, y=0.02)
+    axes.margins(x=0.11, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -1,7 +1,9 @@
 """The cores and memory that this process may really use, which in a container is less than the host has."""
 
+import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -35,6 +37,12 @@ def available_memory() -> int:
     for limit in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes"):
         available = min(available, limit - _container_memory_in_use())
     return max(available, 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, so with many threads it adds up."""
+    with suppress(AttributeError, TypeError):  # another C library; Windows
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _container_memory_in_use() -> int:

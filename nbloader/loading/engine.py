@@ -25,6 +25,7 @@ from nbloader.loading.read_ahead import PATIENCE, READS_AHEAD, ReadAhead, Ticket
 from nbloader.loading.torch_threads import one_torch_thread, start_threads
 from nbloader.loading.trays import Shelf, Tray
 from nbloader.loading.workers import Shift, WorkerPool
+from nbloader.machine import return_freed_memory
 from nbloader.randomness import mix
 
 _READS_A_THREAD = 64
@@ -138,6 +139,8 @@ class Engine:
             self._look_ahead(planned, plans, start, batches_ahead)
             yield order
             del order  # so that its tray can be used again while we wait
+        if self._ahead.reads > READS_AHEAD:
+            return_freed_memory()
 
     def _look_ahead(
         self, planned: deque[Order], plans: Iterator[Plan], start: Place, batches_ahead: int

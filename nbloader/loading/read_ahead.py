@@ -33,6 +33,7 @@ class ReadAhead:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.most_reads = READS_AHEAD
+        self.reads = 0
         self._lock = threading.Lock()
         self._waiting: deque[Ticket] = deque()
         self._started: set[Ticket] = set()
@@ -78,6 +79,7 @@ class ReadAhead:
     def _start_next(self) -> None:
         ticket = self._waiting.popleft()
         ticket.read = self._store.fetch(ticket.ref)
+        self.reads += 1
         self._started.add(ticket)
         self._bytes += ticket.size
 

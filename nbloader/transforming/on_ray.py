@@ -27,10 +27,10 @@ def require_ray() -> Any:
     try:
         import ray
         import ray.data
-    except ImportError:
+    except ImportError as error:
         raise OptionError(
-            'engine="ray" needs Ray Data. Install it with `pip install "ray[data,train]"`, which is what '
-            "nbloader's extra [ray] holds."
+            f'engine="ray" needs Ray Data, which cannot be imported ({error}). '
+            'Install it with `pip install "ray[data,train]"`, which is what nbloader\'s extra [ray] holds.'
         ) from None
     return ray
 

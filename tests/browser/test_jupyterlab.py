@@ -53,7 +53,12 @@ def test_browse_build_tune_apply_and_train(lab, pets_in_s3):
 
     builder.get_by_role("button", name="Put in a new cell").click()
     line = f"%load_s3_dataset {pets_in_s3} --val-fraction 0.2 --size 32 --normalize none"
-    expect(lab.cells.locator(".cm-content").filter(has_text=line)).to_have_count(1)
+    new_cell = lab.cells.locator(".cm-content").filter(has_text=line)
+    question = lab.page.locator(".jp-Dialog", has_text="Run Command?")  # JupyterLab 4.5 asks first
+    new_cell.or_(question).wait_for()
+    if question.count():
+        question.locator(".jp-mod-accept").first.click()
+    expect(new_cell).to_have_count(1)
 
     studio = lab.run("%augment loader").locator(".nbl")
     picture, apply = studio.locator("img"), studio.get_by_role("button", name="Apply")

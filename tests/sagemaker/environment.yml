@@ -20,4 +20,5 @@ dependencies:
   - tqdm=4.70
   - urllib3=1.26.20
   - pip:
+      - pyarrow==21.0.0 # for Ray Data: the newest needs NumPy 2
       - ray==2.55.1

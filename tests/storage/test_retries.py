@@ -93,6 +93,17 @@ def test_a_busy_server_gets_fewer_reads_at_once():
         assert store._live.bucket.dispatcher.pace.limit < 24
 
 
+def test_after_an_outage_few_reads_start_at_once(proxy, pets_in_s3):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off", read_timeout=1)
+    first, *_ = refs_of(store)
+    pace = store._live.bucket.dispatcher.pace
+    pace.limit = 256
+    proxy.die()
+    with pytest.raises(ReadError):
+        store.read(first)
+    assert pace.limit <= 32
+
+
 def test_reads_in_flight_follow_the_latency():
     def limit_after(*latencies):
         pace = Pace()

@@ -4,7 +4,6 @@ It is used through its native client. The wrapper above that adds two copies of 
 traceback at every fork that finds a read in flight.
 """
 
-import atexit
 import time
 import weakref
 from collections.abc import Callable
@@ -22,7 +21,8 @@ MOST_BYTES = 5 * 1024 * 1024
 _CONNECTIONS_A_GBPS = 2.5
 _STRIKES = 4
 _BENCH_SECONDS = 300.0
-_EXIT_SECONDS = 0.7
+#: At exit, reads are waited for while some still end, and never past the second figure.
+_QUIET_SECONDS, _EXIT_SECONDS = 0.8, 5.0
 
 
 class _Runtime:
@@ -63,13 +63,17 @@ class _Runtime:
     def before_exit(self) -> None:
         """A thread that comes back from native code while the interpreter ends aborts the process."""
         self.is_usable = False
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while self.reads and time.monotonic() < deadline:
+        began = changed = time.monotonic()
+        while (left := len(self.reads)) and time.monotonic() < min(
+            changed + _QUIET_SECONDS, began + _EXIT_SECONDS
+        ):
             time.sleep(0.01)
+            if len(self.reads) != left:
+                changed = time.monotonic()
 
 
 _runtime = _Runtime()
-atexit.register(_runtime.before_exit)
+before_exit = _runtime.before_exit
 
 
 class Connector:

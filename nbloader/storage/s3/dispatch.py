@@ -4,6 +4,7 @@ Neither library can break off a request. So one that stalls is left behind while
 and whoever asked waits only on a future, which Ctrl-C can leave.
 """
 
+import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nbloader.storage.s3 import connector
 from nbloader.storage.s3.pace import Pace
-from nbloader.storage.threads import Pool
+from nbloader.storage.threads import PerProcess, Pool
 
 if TYPE_CHECKING:
     from nbloader.storage.s3.request import Request
@@ -23,6 +25,16 @@ _TICK_SECONDS = 0.05
 _LONGEST_TICK = 0.5
 _IDLE_SECONDS = 3.0
 _MOST_HEDGES = 3
+
+_unsettled: PerProcess[set[Future[Any]]] = PerProcess(set)
+
+
+@atexit.register
+def _before_exit() -> None:
+    """Waiting requests would take the CPU from those in native code, which must be back before the end."""
+    for future in _unsettled.get().copy():
+        future.cancel()
+    connector.before_exit()
 
 
 class Dispatcher:
@@ -40,6 +52,8 @@ class Dispatcher:
         self._last_busy = 0.0
 
     def start(self, request: "Request[T]") -> Future[T]:
+        _unsettled.get().add(request.future)
+        request.future.add_done_callback(_unsettled.get().discard)
         self._leaders.run(partial(self._lead, request))
         return request.future
 
@@ -79,6 +93,7 @@ class Dispatcher:
             elif not request.may_be_hedged:
                 continue
             elif self.clock - request.progressed > self._read_timeout:
+                self.pace.note_outage()
                 request.time_out()
             elif request.hedges < _MOST_HEDGES:
                 allowed = min(max(patience, request.least_patience), self._read_timeout / 3)

@@ -41,6 +41,10 @@ class Pace:
     def note_fault(self) -> None:
         self._wary_until = time.monotonic() + _WARY_SECONDS
 
+    def note_outage(self) -> None:
+        """Hundreds of reads that all start when the server is back would wait long for the CPU."""
+        self.limit = min(self.limit, _USUAL)
+
     def note_slow_down(self) -> None:
         """With the slow growth after it, this settles where about one answer in twenty is SlowDown."""
         self.limit = max(self.limit * 0.9, _FEWEST)

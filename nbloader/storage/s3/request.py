@@ -111,6 +111,8 @@ class Request(ABC, Generic[T]):
         dispatcher.pace.note_fault()
         if trouble.kind is Kind.SLOW_DOWN:
             dispatcher.pace.note_slow_down()
+        elif trouble.kind is Kind.UNREACHABLE:
+            dispatcher.pace.note_outage()
         # Half a body is progress each time, so the attempts need a bound of their own.
         return self.failures < 10 + timeout / 2 and dispatcher.clock - self.progressed < timeout
 
