@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,11 @@ class _Arena:
         return piece
 
 
+def _release(entries: dict[int, tuple[Picture, int]]) -> None:
+    with budget.lock:
+        budget.used -= sum(size for _, size in entries.values())
+
+
 class PictureCache:
     def __init__(self, enabled: bool, owner: int | None = None) -> None:
         self.enabled = enabled
@@ -57,14 +63,10 @@ class PictureCache:
         self._entries: dict[int, tuple[Picture, int]] = {}  # with the size at which each was counted
         # Only this process adds entries: a copy in each of a DataLoader's workers would multiply the memory.
         self._owner = owner or os.getpid()
+        weakref.finalize(self, _release, self._entries).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PictureCache, (self.enabled, self._owner)
-
-    def __del__(self) -> None:
-        if self.nbytes and os.getpid() == self._owner:
-            with budget.lock:
-                budget.used -= self.nbytes
 
     def __len__(self) -> int:
         return len(self._entries)
