@@ -14,14 +14,16 @@ endif
 WITH_TOOLS = $(if $(TURBOJPEG),NBLOADER_TURBOJPEG="$${NBLOADER_TURBOJPEG:-$(CURDIR)/$(TURBOJPEG)}")
 RUN = $(WITH_TOOLS) .venv/bin/python
 SAGEMAKER = .venv-sagemaker
-CORE_TESTS = tests/delivery tests/imaging tests/index tests/loading tests/test_*.py
+PYTEST = -m pytest -n 2 --dist loadfile
+CORE_TESTS = tests/decode tests/delivery tests/loader tests/options tests/release tests/sources tests/transforms
 
-.PHONY: help demo lab test test-sagemaker lint quick bench soak tools
+.PHONY: help demo lab test test-slow test-sagemaker lint quick bench soak tools
 
 help:
 	@echo "make demo [SOURCE=...]            train on drawn shapes in a local S3 server, or on a folder or prefix"
 	@echo "make lab [SOURCE=...]             open that notebook in JupyterLab"
-	@echo "make test                         ruff, mypy, import-linter and every test"
+	@echo "make test                         ruff, mypy, import-linter and all but the slow tests"
+	@echo "make test-slow                    the tests with Ray, a browser, installs, trainers and notebooks"
 	@echo "make test-sagemaker               install among SageMaker's versions and test there; needs micromamba"
 	@echo "make quick                        ruff and the tests that take seconds"
 	@echo "make bench PHOTOS=... [CASES=...] the benchmarks, on a folder of JPEG photos in class folders"
@@ -34,10 +36,13 @@ lab: .venv/has-demo
 	$(RUN) -m jupyterlab --allow-root notebooks/quickstart.ipynb
 
 test: lint tools
-	$(RUN) -m pytest -n 2 --dist loadfile
+	$(RUN) $(PYTEST) -m "not slow"
+
+test-slow: .venv/has-test tools
+	$(RUN) $(PYTEST) -m slow
 
 test-sagemaker: $(SAGEMAKER)/has-test tools
-	PATH="$(CURDIR)/$(SAGEMAKER)/bin:$$PATH" $(WITH_TOOLS) $(SAGEMAKER)/bin/python -m pytest -n 2 --dist loadfile
+	PATH="$(CURDIR)/$(SAGEMAKER)/bin:$$PATH" $(WITH_TOOLS) $(SAGEMAKER)/bin/python $(PYTEST)
 
 lint: .venv/has-test
 	.venv/bin/ruff check .
@@ -47,7 +52,7 @@ lint: .venv/has-test
 
 quick: .venv/has-test tools
 	.venv/bin/ruff check .
-	$(RUN) -m pytest -n 2 --dist loadfile -q -m "not slow" $(CORE_TESTS)
+	$(RUN) $(PYTEST) -q -m "not slow and not interpreter" $(CORE_TESTS)
 
 bench: .venv/has-test .venv/has-bench tools
 	$(RUN) -m benchmarks $(CASES)

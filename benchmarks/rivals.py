@@ -13,8 +13,8 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from benchmarks.harness import epoch_rate
-from nbloader.imaging.presets import IMAGENET
 from nbloader.machine import usable_cores
+from nbloader.transforms.presets import IMAGENET
 
 BATCH = 64
 

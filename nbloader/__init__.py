@@ -6,23 +6,24 @@ Only the names in `__all__`, the magics and their flags are public.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nbloader.errors import NbloaderError
+from nbloader.errors import NbloaderError, NbloaderWarning
 
 if TYPE_CHECKING:
-    from nbloader.build import load, load_splits
+    from nbloader.api import load, load_splits
     from nbloader.delivery.wrapping import wrap
-    from nbloader.imaging.steps import on_array
-    from nbloader.loading.dataset import ImageDataset
-    from nbloader.loading.loader import Loader
-    from nbloader.transforming.job import transform_dataset
-    from nbloader.views.check import check
-    from nbloader.views.preview import preview
-    from nbloader.views.profile import profile
+    from nbloader.export.job import transform_dataset
+    from nbloader.loader.dataset import ImageDataset
+    from nbloader.loader.loader import Loader
+    from nbloader.reports.check import check
+    from nbloader.reports.preview import preview
+    from nbloader.reports.profile import profile
+    from nbloader.transforms.steps import on_array
 
 __all__ = [
     "ImageDataset",
     "Loader",
     "NbloaderError",
+    "NbloaderWarning",
     "check",
     "load",
     "load_splits",
@@ -33,17 +34,17 @@ __all__ = [
     "wrap",
 ]
 
-# Each name is imported on first use, so that a script or a worker pays only for the rooms it enters.
+# Each name is imported on first use, so that a script or a worker pays only for the parts that it uses.
 _HOMES = {
-    "ImageDataset": "loading.dataset",
-    "Loader": "loading.loader",
-    "check": "views.check",
-    "load": "build",
-    "load_splits": "build",
-    "on_array": "imaging.steps",
-    "preview": "views.preview",
-    "profile": "views.profile",
-    "transform_dataset": "transforming.job",
+    "ImageDataset": "loader.dataset",
+    "Loader": "loader.loader",
+    "check": "reports.check",
+    "load": "api",
+    "load_splits": "api",
+    "on_array": "transforms.steps",
+    "preview": "reports.preview",
+    "profile": "reports.profile",
+    "transform_dataset": "export.job",
     "wrap": "delivery.wrapping",
 }
 

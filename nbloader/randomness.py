@@ -36,7 +36,7 @@ def permutation(count: int, seed: int) -> np.ndarray:
     return np.argsort(_scramble(np.arange(count, dtype=np.uint64) ^ np.uint64(mix(seed))))
 
 
-class Draws:
+class Rng:
     """A private stream of random numbers, cheap enough to make one for each step of each sample."""
 
     def __init__(self, seed: int) -> None:

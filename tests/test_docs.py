@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: Their examples need Ray or torchrun, and run in tests/transforming and tests/test_sagemaker_page.py.
+#: Their examples need Ray or torchrun, and run in tests/export and tests/test_sagemaker_page.py.
 RUN_ELSEWHERE = ("transforming.md", "sagemaker.md")
 
 #: What the examples take the reader to have.
@@ -37,7 +37,7 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.slow
+@pytest.mark.interpreter
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if examples_in(page) and page.name not in RUN_ELSEWHERE],

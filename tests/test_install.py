@@ -127,7 +127,7 @@ def test_the_main_job_runs_outside_the_checkout(origin, request, pets_in_s3, tmp
 
 def test_the_public_names_import_no_heavy_library():
     said = run(sys.executable, "-c", "from nbloader import *; import sys; print(*sys.modules)")
-    assert "nbloader.transforming.job" in said.split()
+    assert "nbloader.export.job" in said.split()
     assert not HEAVY & set(said.split())
 
 

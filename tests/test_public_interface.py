@@ -8,7 +8,7 @@ import torch
 import nbloader
 from nbloader.notebook import flags
 from nbloader.notebook.extension import MAGICS
-from nbloader.spec import OPTIONS
+from nbloader.options.spec import OPTIONS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 
@@ -27,7 +27,7 @@ def lines_of(owner, option, spelling):
 
 def interface():
     for name in nbloader.__all__:
-        yield name if name == "NbloaderError" else name + signature(getattr(nbloader, name))
+        yield name if name.startswith("Nbloader") else name + signature(getattr(nbloader, name))
     for option in OPTIONS.values():
         yield from lines_of("option", option, option.name)
     for magic in MAGICS:

@@ -14,7 +14,7 @@ from PIL import Image
 import nbloader
 from benchmarks.harness import Figure, heavy_photos, interleaved, seconds
 from benchmarks.rivals import best_stock, stock_measures
-from nbloader.views.check.likeness import SKETCH_BYTES, groups_of_copies
+from nbloader.reports.check.duplicates import SKETCH_BYTES, groups_of_copies
 from tests.support.images import PHOTOS
 
 _EACH = 10  # of each kind of planted fault

@@ -7,8 +7,8 @@ from torchvision.transforms import functional as stock
 
 import nbloader
 from benchmarks.harness import Figure, heavy_photos
-from nbloader.imaging.canvas import Canvas
-from nbloader.imaging.stopwatch import Stopwatch
+from nbloader.timing import Stopwatch
+from nbloader.transforms.canvas import Canvas
 
 
 def crop_differences(dataset):

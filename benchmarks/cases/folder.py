@@ -5,7 +5,7 @@ from unittest.mock import patch
 import nbloader
 from benchmarks.harness import Figure, epoch_rate, heavy_photos, interleaved
 from benchmarks.rivals import best_stock, stock_measures, usual_transform, warmed
-from nbloader.imaging import turbojpeg
+from nbloader.decode import turbojpeg
 
 
 def decoding_whole(loader):

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import WORK, Figure
-from nbloader.index.finding import find_samples
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.finding import find_samples
 from nbloader.storage.listing import VERSION_BYTES, Listing
 from nbloader.storage.local import LocalStore
 from nbloader.storage.packed import PackedStrings

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.cases.transforming import job_seconds, linked
 from benchmarks.harness import Figure, heavy_photos
 from nbloader.machine import usable_cores
-from tests.transforming.local_ray import offline_environment
+from tests.export.local_ray import offline_environment
 
 SAMPLES_A_CORE = 2500
 

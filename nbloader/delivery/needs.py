@@ -9,19 +9,19 @@ from nbloader.delivery.selection import Fields
 
 
 @dataclass(frozen=True)
-class Need:
+class LoopUsage:
     """What a loop does with a batch, or with one part of it. The defaults say that nothing is known."""
 
     attributes: frozenset[str] = frozenset()  # those that it is certain to look up
     unpacks: bool = False  # whether the `for` itself takes it apart, into `parts`
-    parts: Mapping[Any, "Need"] = field(default_factory=dict)  # by position or key
+    parts: Mapping[Any, "LoopUsage"] = field(default_factory=dict)  # by position or key
     used: bool | None = None
     device: str | None = None  # where its first use sends it, if the host tensor is not used again
 
 
 @dataclass(frozen=True)
 class Loop:
-    need: Need
+    need: LoopUsage
     catches_failure: Callable[[], bool]  # whether a `try` around the loop would let the cell go on
     adapted: Callable[[str], None]  # told what was done for it
     placed: Callable[[str], None]  # told where its images are copied ahead to

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbloader import option_kinds as kinds
 from nbloader.delivery.batches import Path, part_at, parts_of, structure
 from nbloader.delivery.roles import ROLES, paths_of, roles_in
 from nbloader.errors import BatchError, did_you_mean
+from nbloader.options import kinds
 
 Field = str | int
 Fields = Field | tuple[Field, ...] | Mapping[str, Field]

@@ -10,13 +10,13 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.courier import Courier, Couriered, Delivery, Parcel, Route
 from nbloader.delivery.devices import check_device
 from nbloader.delivery.foreign import arguments_of, rebuildable_type, warn_if_repeating
+from nbloader.delivery.prefetch import BatchIterator, Couriered, Parcel, Prefetcher, Route
 from nbloader.delivery.roles import keys_in
 from nbloader.delivery.selection import Fields, FieldsOrPositions, Selection
 from nbloader.errors import OptionError
-from nbloader.spec import OPTIONS
+from nbloader.options.spec import OPTIONS
 
 _SAMPLERS = ("sampler", "batch_sampler")
 _WORKER_SETTINGS = ("num_workers", "prefetch_factor", "worker_init_fn", "pin_memory", "generator", "timeout")
@@ -91,13 +91,13 @@ class WrappedLoader(Couriered, DataLoader):
 
     def _attach(self, inner: Any, unwrapping: Unwrapping, device: str) -> None:
         adapt = unwrapping.fields is None
-        courier = Courier(device=device, batch_transform=unwrapping.batch_transform, adapt=adapt)
+        courier = Prefetcher(device=device, batch_transform=unwrapping.batch_transform, adapt=adapt)
         # Past __setattr__, where Lightning records assignments to repeat them on the loader that it rebuilds.
-        vars(self).update(_inner=inner, _unwrapping=unwrapping, courier=courier)
+        vars(self).update(_inner=inner, _unwrapping=unwrapping, prefetcher=courier)
         vars(self).update({name: getattr(inner, name) for name in _SAMPLERS if hasattr(inner, name)})
 
     def __iter__(self) -> Any:
-        return self.courier.deliver(self, functools.partial(self._parcels, iter(self._inner)))
+        return self.prefetcher.deliver(self, functools.partial(self._parcels, iter(self._inner)))
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -113,7 +113,7 @@ class WrappedLoader(Couriered, DataLoader):
             setattr(self._inner, name, value)
 
     def _parcels(self, batches: Iterator[Any], route: Route) -> Generator[Parcel, None, None]:
-        source = batches.handed_on() if type(batches) is Delivery else self._parcels_of_foreign(batches)
+        source = batches.handed_on() if type(batches) is BatchIterator else self._parcels_of_foreign(batches)
         with closing(source):
             for parcel in source:
                 yield replace(parcel, batch=self._unwrapping.select(parcel.batch))

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from nbloader.errors import OptionError
-from nbloader.spelling import variables_for
+from nbloader.options.serialize import variables_for
 
 if TYPE_CHECKING:
-    from nbloader.loading.loader import Loader
+    from nbloader.loader.loader import Loader
 
 
 def check_name(name: str) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 
-from nbloader import option_kinds as kinds
 from nbloader.notebook import flags
 from nbloader.notebook.magic import Magic
-from nbloader.spelling import Namespace
+from nbloader.options import kinds
+from nbloader.options.serialize import Namespace
 
 _IDENTIFIER = "nbloader.magics"
 _LAST_WORD = re.compile(r"""(?:[^\s"']*(?:"[^"]*"|'[^']*')?\s+)*(["']?)(.*)""")

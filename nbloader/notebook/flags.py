@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nbloader import option_kinds as kinds
 from nbloader.errors import OptionError, did_you_mean
 from nbloader.notebook.words import Word, first_word, split
-from nbloader.spec import Option
-from nbloader.spelling import Namespace, from_text
+from nbloader.options import kinds
+from nbloader.options.serialize import Namespace, from_text
+from nbloader.options.spec import Option
 
 _TRUTHS = {"true": True, "false": False}
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbloader.delivery.batches import is_image, parts_of
-from nbloader.delivery.needs import Need
+from nbloader.delivery.needs import LoopUsage
 from nbloader.delivery.roles import roles_in
 from nbloader.errors import NbloaderError
 from nbloader.notebook.loops import frames, syntax
@@ -162,5 +162,5 @@ def _is_adaptable(site: _Site, error: BaseException) -> bool:
     return False
 
 
-def _looks_up_attributes(need: Need) -> bool:
+def _looks_up_attributes(need: LoopUsage) -> bool:
     return bool(need.attributes) or (need.unpacks and any(map(_looks_up_attributes, need.parts.values())))

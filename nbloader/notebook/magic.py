@@ -12,12 +12,12 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import needs_local_scope, no_var_expand
 
-from nbloader import option_kinds as kinds
 from nbloader.errors import OptionError
 from nbloader.notebook import flags
 from nbloader.notebook.mistakes import short_errors
-from nbloader.spec import Option
-from nbloader.spelling import Namespace, evaluate
+from nbloader.options import kinds
+from nbloader.options.serialize import Namespace, evaluate
+from nbloader.options.spec import Option
 
 #: Arguments that are Python, such as `loader` or `batch["x"][:4]`. A magic that takes one takes no other.
 EXPRESSIONS = ("NAME", "EXPR")

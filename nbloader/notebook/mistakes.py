@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from nbloader.errors import NbloaderError, TransformError
-from nbloader.imaging.failures import UserCodeError
+from nbloader.transforms.failures import UserCodeError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbloader.delivery.courier import Courier, Delivery, Parcel, Route
 from nbloader.delivery.foreign import warn_if_repeating
+from nbloader.delivery.prefetch import BatchIterator, Parcel, Prefetcher, Route
 from nbloader.notebook.loops.frames import package_of
 
 #: A loader that one of these iterates has been prepared by it: its batches are that package's business.
@@ -30,7 +30,7 @@ class Patch:
             ):
                 return batches
             warn_if_repeating(loader)
-            return AutoDelivery(loader, batches)
+            return AutoIterator(loader, batches)
 
         self._patched = DataLoader.__iter__ = __iter__  # type: ignore[method-assign, assignment]
 
@@ -45,12 +45,12 @@ def is_plain(loader: Any) -> bool:
     return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
 
 
-class AutoDelivery(Delivery):
+class AutoIterator(BatchIterator):
     """Stands in for torch's iterator, which has attributes that people use, and goes on after an error."""
 
     def __init__(self, loader: DataLoader, batches: Iterator[Any]) -> None:
         # Without workers, fetching ahead would reorder the loader's random draws among the loop's.
-        courier = Courier(look_ahead="to_copy" if loader.num_workers else "never")
+        courier = Prefetcher(look_ahead="to_copy" if loader.num_workers else "never")
         super().__init__(loader, courier, functools.partial(_parcels, batches))
         self._torch_iterator = batches
 

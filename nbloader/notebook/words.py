@@ -10,7 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from nbloader.errors import OptionError
-from nbloader.spelling import Namespace, evaluate
+from nbloader.options.serialize import Namespace, evaluate
 
 _VARIABLE = re.compile(r"\$([^\W\d]\w*)")
 _ATTRIBUTE = re.compile(r"\.(\w+)")

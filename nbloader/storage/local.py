@@ -10,17 +10,17 @@ from functools import cached_property
 from pathlib import Path
 
 from nbloader.errors import ReadError, SourceError, did_you_mean
+from nbloader.options.spec import LoaderSpec
 from nbloader.progress import progress
-from nbloader.spec import LoaderSpec
+from nbloader.resources import PerProcess, ThreadPool
 from nbloader.storage.cache.listings import SavedListing
 from nbloader.storage.files import BINARY, read_part, replacing
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.mounts import remote_devices
 from nbloader.storage.store import LIST_AGAIN, PAGE_NAMES, Page, ReadStats, Store
-from nbloader.storage.threads import PerProcess, Pool
 from nbloader.storage.walking import unlistable, version_of, walk
 
-_READERS = PerProcess(lambda: Pool("file", 32))
+_READERS = PerProcess(lambda: ThreadPool("file", 32))
 
 
 class LocalStore(Store):

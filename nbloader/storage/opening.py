@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from nbloader.errors import SourceError
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
 from nbloader.storage.listing import ObjectRef
 from nbloader.storage.local import LocalStore
 from nbloader.storage.locations import normalize_source, scheme_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nbloader.errors import SourceError, did_you_mean
+from nbloader.resources import result_of
 from nbloader.storage.listing import Listing, ObjectRef
-from nbloader.storage.threads import result_of
 
 
 @dataclass

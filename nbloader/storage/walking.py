@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbloader.errors import SourceError, warn
+from nbloader.resources import PerProcess, ThreadPool
 from nbloader.storage.listing import Listing
 from nbloader.storage.mounts import remote_devices
-from nbloader.storage.threads import PerProcess, Pool
 
 #: Tools keep up to millions of files in these, and none is a sample.
 _PASSED_OVER = frozenset((".git", ".dvc", ".venv", ".cache", ".snapshot", ".snapshots", ".zfs", "lost+found"))
 _CHUNK = 4096
 _REMOTE_SLICE = 64
-_LOOKERS = PerProcess(lambda: Pool("stat", 32))
+_LOOKERS = PerProcess(lambda: ThreadPool("stat", 32))
 
 _Identity = tuple[int, int]
 _File = tuple[str, int, bytes]

@@ -71,7 +71,7 @@ def test_auto_follows_a_loop_to_the_gpu_with_the_images_alone(pets):
     loader = nbloader.load(pets, size=32)
     with watching(autowrap=False):
         assert run_cells(cell, loader=loader).names["seen"] == [True, torch.float32]
-    assert loader.courier.used_device == f"cuda:{torch.cuda.current_device()}"
+    assert loader.prefetcher.used_device == f"cuda:{torch.cuda.current_device()}"
 
 
 def test_a_batch_transform_draws_the_same_on_the_last_gpu_for_a_seed(pets):

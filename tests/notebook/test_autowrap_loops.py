@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbloader.delivery.needs import Need
+from nbloader.delivery.needs import LoopUsage
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.reading import Relay, read_loop
 from tests.support.cells import loader_of, plain, run_cells, watching
@@ -200,8 +200,8 @@ def reading(source, **names):
 
 
 def test_reading_needs_only_source_and_names():
-    assert reading("for x, _ in loader: x.shape") == Need(
-        unpacks=True, parts={0: Need(frozenset({"shape"}), used=True), 1: Need(used=False)}
+    assert reading("for x, _ in loader: x.shape") == LoopUsage(
+        unpacks=True, parts={0: LoopUsage(frozenset({"shape"}), used=True), 1: LoopUsage(used=False)}
     )
     assert reading("for x in loader: yield 1, x") == Relay((1,))
     assert reading("for x in other: x.shape") is None

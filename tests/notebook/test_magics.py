@@ -13,7 +13,7 @@ from PIL import Image
 from tests.support.images import write_classes, write_files
 from tests.support.s3_server import MINIO
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.interpreter
 
 TRAINING = """
 import torch

@@ -7,7 +7,7 @@ import pytest
 from tests.support.offline import ACCESS_KEY, SECRET_KEY
 from tests.support.stores import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.interpreter
 
 
 def interrupt(kernel, code, when):

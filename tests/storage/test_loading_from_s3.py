@@ -126,7 +126,7 @@ def test_any_key_loads(odd_keys):
         assert (image * 255).round().byte().permute(1, 2, 0).numpy().tobytes() == pictures[key].tobytes()
 
 
-@pytest.mark.slow
+@pytest.mark.interpreter
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("in_flight", [True, False])
 def test_forked_workers_beside_a_running_loader(in_flight, proxy, pets, pets_in_s3, capfd):
@@ -154,7 +154,7 @@ print(time.time(), flush=True)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.interpreter
 def test_a_script_exits_cleanly_with_reads_in_flight_and_stalled(proxy, pets_in_s3, pytestconfig):
     proxy.stall("dog/0009.jpg", times=3)
     proxy.delay = 0.05

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from nbloader.errors import ReadError, SourceError
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
 from nbloader.storage.opening import list_buckets, open_file
 from tests.support.images import write_files
 from tests.support.made_up_s3 import MadeUpS3

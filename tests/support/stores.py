@@ -2,7 +2,7 @@
 
 import time
 
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
 from nbloader.storage.opening import open_store
 
 

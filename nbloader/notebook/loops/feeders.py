@@ -11,7 +11,7 @@ from typing import Any
 from nbloader.delivery.batches import Path
 from nbloader.notebook.loops.values import UNKNOWN, Names, code_of, value_of
 
-_MAKERS = {("nbloader.build", "load"), ("nbloader.delivery.wrapping", "wrap")}
+_MAKERS = {("nbloader.api", "load"), ("nbloader.delivery.wrapping", "wrap")}
 
 
 @dataclass(frozen=True)

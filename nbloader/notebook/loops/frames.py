@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from nbloader.delivery.needs import Need
+from nbloader.delivery.needs import LoopUsage
 from nbloader.notebook.loops import syntax
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.reading import Relay, read_loop
@@ -19,7 +19,7 @@ _TAKING_AN_ITEM = ("FOR_ITER", "SEND", "YIELD_FROM")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[Need, FrameType] | None:
+def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[LoopUsage, FrameType] | None:
     """Follows a batch from the frame that called `next()`, up through the generators that pass it on."""
     for frame in _stack(caller):
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
@@ -29,7 +29,7 @@ def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[Need, FrameType] 
             return None
         reading = read_loop(source_of(frame), frame.f_lineno, names_in(frame), feeder)
         if not (isinstance(reading, Relay) and is_generator):
-            return (reading, frame) if isinstance(reading, Need) else None
+            return (reading, frame) if isinstance(reading, LoopUsage) else None
         feeder = Feeder(code=frame.f_code, path=reading.path)
     return None
 

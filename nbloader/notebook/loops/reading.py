@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 
 from nbloader.delivery.batches import Path
-from nbloader.delivery.needs import Need
+from nbloader.delivery.needs import LoopUsage
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, loads, loops_in, parse, spans
 from nbloader.notebook.loops.uses import Body
@@ -19,10 +19,10 @@ class Relay:
     path: Path  # from what it yields to the batch
 
 
-def read_loop(source: str, line: int, names: Names, feeder: Feeder) -> Need | Relay | None:
+def read_loop(source: str, line: int, names: Names, feeder: Feeder) -> LoopUsage | Relay | None:
     """What the loop that starts at this line does with the feeder's batches. None where that is unclear."""
     tree = parse(source)
-    readings: list[Need | Relay | None] = []
+    readings: list[LoopUsage | Relay | None] = []
     for loop in loops_in(tree):
         header_end = loop.iterable if isinstance(loop.node, ast.For) else loop.node
         if spans(loop.node, header_end, line) and (path := feeder.path_in(loop.iterable, names)) is not None:
@@ -34,7 +34,7 @@ def read_loop(source: str, line: int, names: Names, feeder: Feeder) -> Need | Re
     return readings[0] if len(readings) == 1 else None
 
 
-def _read(loop: LoopSyntax, path: Path, tree: Tree, names: Names) -> Need | Relay | None:
+def _read(loop: LoopSyntax, path: Path, tree: Tree, names: Names) -> LoopUsage | Relay | None:
     target = loop.target
     while path and isinstance(target, ast.Tuple | ast.List):
         if path[0] >= len(target.elts) or any(isinstance(each, ast.Starred) for each in target.elts):

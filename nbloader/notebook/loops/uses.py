@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbloader.delivery.needs import Need
+from nbloader.delivery.needs import LoopUsage
 from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, certain_nodes, loads, may_leave
 from nbloader.notebook.loops.values import Names, device_named, value_of
 from nbloader.notebook.loops.variables import is_out_of_sight, is_read_elsewhere
@@ -20,22 +20,22 @@ class Body:
     tree: Tree
     names: Names
 
-    def need_of(self, target: ast.expr, steps: list[ast.AST]) -> Need:
+    def need_of(self, target: ast.expr, steps: list[ast.AST]) -> LoopUsage:
         """What these steps need of the value that was just assigned to the target."""
         if isinstance(target, ast.Tuple | ast.List):
             if any(isinstance(each, ast.Starred) for each in target.elts):
-                return Need()
-            return Need(
+                return LoopUsage()
+            return LoopUsage(
                 unpacks=True, parts={i: self.need_of(each, steps) for i, each in enumerate(target.elts)}
             )
         if not isinstance(target, ast.Name) or is_out_of_sight(target.id, self.loop, self.tree, self.names):
-            return Need()
+            return LoopUsage()
         name = target.id
         replaced_at = next((i for i, step in enumerate(steps) if _replaces(name, step)), len(steps))
         living = steps[: replaced_at + 1]
         reads = loads(name, living)
         elsewhere = is_read_elsewhere(name, self.loop, self.tree)
-        need = Need(self._attributes(name, steps, elsewhere), used=bool(reads) or elsewhere)
+        need = LoopUsage(self._attributes(name, steps, elsewhere), used=bool(reads) or elsewhere)
         stays = replaced_at == len(steps) or any(map(may_leave, living))
         if elsewhere and stays:
             return need
@@ -117,7 +117,9 @@ class Body:
                 return value_of(callee, self.names) is len
         return False
 
-    def _parts(self, reads: list[ast.Name], living: list[ast.AST], steps: list[ast.AST]) -> dict[Any, Need]:
+    def _parts(
+        self, reads: list[ast.Name], living: list[ast.AST], steps: list[ast.AST]
+    ) -> dict[Any, LoopUsage]:
         """The needs of a value that is only taken apart: `x, y = batch`, or `batch[0]` and `batch["x"]`."""
         users = [self.tree.parent[read] for read in reads]
         match users:
@@ -130,7 +132,7 @@ class Body:
             ):
                 return {}
             by_key.setdefault(user.slice.value, []).append(user)
-        return {key: Need(used=True, device=self._device(each, living)) for key, each in by_key.items()}
+        return {key: LoopUsage(used=True, device=self._device(each, living)) for key, each in by_key.items()}
 
     def _changes(self, expression: ast.expr) -> bool:
         """Whether the loop may give an expression another value than it had before the first batch."""

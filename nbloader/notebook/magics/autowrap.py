@@ -1,12 +1,12 @@
 """`%autowrap`."""
 
-from nbloader import option_kinds as kinds
 from nbloader.delivery.devices import check_device
 from nbloader.delivery.selection import FieldsOrPositions
 from nbloader.errors import OptionError
 from nbloader.notebook.autowrap import installed
 from nbloader.notebook.flags import flag
 from nbloader.notebook.magic import Call, magic
+from nbloader.options import kinds
 
 _ACTIONS = kinds.Choice(("on", "off", "status"))
 _OPTIONS = (

@@ -3,8 +3,8 @@
 from typing import Any
 
 from nbloader.notebook.magic import Call, magic
-from nbloader.spec import SPLITS
-from nbloader.views.check import Report, check
+from nbloader.options.spec import SPLITS
+from nbloader.reports.check import Report, check
 
 
 @magic("NAME")

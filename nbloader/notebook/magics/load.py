@@ -2,15 +2,15 @@
 
 from IPython.display import display
 
-from nbloader import option_kinds as kinds
-from nbloader.build import build_loaders
+from nbloader.api import build_loaders
 from nbloader.notebook.binding import bind, check_name
 from nbloader.notebook.flags import flag
 from nbloader.notebook.magic import Call, magic
-from nbloader.spec import OPTIONS, LoaderSpec
-from nbloader.spelling import DEFAULT_NAME
-from nbloader.views.card import Card
-from nbloader.views.preview import preview
+from nbloader.options import kinds
+from nbloader.options.serialize import DEFAULT_NAME
+from nbloader.options.spec import OPTIONS, LoaderSpec
+from nbloader.reports.card import Card
+from nbloader.reports.preview import preview
 
 _FLAGS = (
     flag("name", DEFAULT_NAME, kinds.Text(), "The loader's variable. Splits are train_NAME and so on."),

@@ -1,7 +1,7 @@
 """`%preview`."""
 
 from nbloader.notebook.magic import Call, magic
-from nbloader.views import preview as view
+from nbloader.reports import preview as view
 
 
 @magic("EXPR", options=view.OPTIONS)

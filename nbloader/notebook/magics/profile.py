@@ -6,8 +6,8 @@ from IPython.display import display
 
 from nbloader.errors import OptionError
 from nbloader.notebook.magic import Call, magic
-from nbloader.views.profile import profile
-from nbloader.views.waiting import WaitWatch
+from nbloader.reports.profile import profile
+from nbloader.reports.waiting import WaitWatch
 
 
 @magic("[NAME]", takes_cell=True)

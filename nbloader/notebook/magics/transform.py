@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from nbloader import option_kinds as kinds
 from nbloader.errors import OptionError
+from nbloader.export.options import OPTIONS
 from nbloader.notebook.magic import Call, magic
-from nbloader.spec import Option
-from nbloader.transforming.options import OPTIONS
+from nbloader.options import kinds
+from nbloader.options.spec import Option
 
 _FUNCTION = Option("fn", None, kinds.Function(), "The function, by its name or as a lambda.", "Job", True)
 
@@ -23,7 +23,7 @@ def transform_dataset(call: Call) -> Any:
       %transform_dataset ~/photos ~/tiles --fn tile --image-format png --on-error skip
       result = %transform_dataset $source $dest --fn relabel --engine ray
     """
-    from nbloader.transforming import job
+    from nbloader.export import job
 
     options = dict(call.options)
     if (function := options.pop("fn", None)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbloader.views import markup
+from nbloader.reports import markup
 
 
 def html(*kinds: str, content: str = "") -> widgets.HTML:

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from nbloader.errors import NbloaderError
 from nbloader.notebook.mistakes import users_traceback
 from nbloader.notebook.widgets import parts
-from nbloader.views import markup
+from nbloader.reports import markup
 
 
 class Status:

@@ -13,12 +13,12 @@ import uuid
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from nbloader.resources import PerProcess, ThreadPool
 from nbloader.storage.cache.folder import KEEP_FREE, SCRATCH, make_inside
-from nbloader.storage.threads import PerProcess, Pool
 
 IDLE_SECONDS = 15 * 60.0
 LEDGER = "booked"
-JANITOR = PerProcess(lambda: Pool("janitor", 1))
+JANITOR = PerProcess(lambda: ThreadPool("janitor", 1))
 
 _DISK_BLOCK = 4096
 _MOST_IN_HAND = 8_000_000

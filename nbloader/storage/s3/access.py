@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from nbloader.errors import SourceError, did_you_mean
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
+from nbloader.resources import around_fork
 from nbloader.storage.s3.pages import pick_objects
-from nbloader.storage.threads import around_fork
 
 #: Held to import an S3 library or set it up. A child that was forked in the middle of that would hang.
 SETTING_UP = threading.Lock()

@@ -6,10 +6,10 @@ import time
 from functools import lru_cache
 from typing import Any
 
+from nbloader.resources import PerProcess
 from nbloader.storage.s3.access import Access, Client
 from nbloader.storage.s3.connector import Connector
 from nbloader.storage.s3.dispatch import Dispatcher
-from nbloader.storage.threads import PerProcess
 
 #: Where the connector finds the same credentials as boto3. Elsewhere it could go on to find another's.
 _COMMON_CREDENTIALS = (

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from nbloader.errors import warn
+from nbloader.resources import around_fork
 from nbloader.storage.s3.access import MOST_CONNECTIONS, SETTING_UP
 from nbloader.storage.s3.troubles import THROTTLED, Trouble
-from nbloader.storage.threads import around_fork
 
 #: The most that it gets with one request. S3's smallest part, too, so such an object has one part at most.
 MOST_BYTES = 5 * 1024 * 1024

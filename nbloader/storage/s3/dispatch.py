@@ -12,9 +12,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nbloader.resources import PerProcess, ThreadPool
 from nbloader.storage.s3 import connector
 from nbloader.storage.s3.pace import Pace
-from nbloader.storage.threads import PerProcess, Pool
 
 if TYPE_CHECKING:
     from nbloader.storage.s3.request import Request
@@ -44,8 +44,8 @@ class Dispatcher:
         self.clock = 0.0
         self._read_timeout = read_timeout
         self._on_idle = on_idle
-        self._leaders = Pool("s3", int(self.pace.limit))
-        self._hedgers = Pool("s3-hedge", 16)
+        self._leaders = ThreadPool("s3", int(self.pace.limit))
+        self._hedgers = ThreadPool("s3-hedge", 16)
         self._watched: set[Request[Any]] = set()
         self._hedging: dict[int, Request[Any]] = {}  # by thread
         self._watching = threading.Lock()

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from nbloader.errors import NbloaderError, ReadError
+from nbloader.resources import result_of
 from nbloader.storage.s3.bucket import Bucket
 from nbloader.storage.s3.troubles import CHECK_SERVER, Kind, Trouble, diagnose
 from nbloader.storage.store import ReadStats
-from nbloader.storage.threads import result_of
 
 T = TypeVar("T")
 

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+from nbloader.resources import PerProcess, ThreadPool
 from nbloader.storage.cache.entries import BLOCK
 from nbloader.storage.cache.objects import DiskCache
 from nbloader.storage.listing import ObjectRef
 from nbloader.storage.s3.bucket import Bucket
 from nbloader.storage.s3.read import CachedRead, Read
 from nbloader.storage.store import ReadStats
-from nbloader.storage.threads import PerProcess, Pool
 
 PIECE = 128 * BLOCK
 #: No span waits for more than this to come first. It is read by itself, and its object is fetched later.
@@ -18,7 +18,7 @@ _MOST_BYTES_UNDER_WAY = 512 * 1024 * 1024
 #: So few spans are a preview's or a peek's, which are not worth a large download.
 GLANCE = 64
 
-_DOWNLOADERS = PerProcess(lambda: Pool("s3-download", 8))
+_DOWNLOADERS = PerProcess(lambda: ThreadPool("s3-download", 8))
 
 
 class Downloads:

@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from nbloader.errors import SourceError, did_you_mean
+from nbloader.options.spec import LoaderSpec
 from nbloader.progress import progress
-from nbloader.spec import LoaderSpec
+from nbloader.resources import PerProcess, result_of
 from nbloader.storage.cache.listings import SavedListing
 from nbloader.storage.cache.objects import DiskCache
 from nbloader.storage.listing import Listing, ObjectRef
@@ -30,7 +31,6 @@ from nbloader.storage.s3.pages import ListedPage
 from nbloader.storage.s3.read import CachedRead
 from nbloader.storage.s3.spans import Downloads
 from nbloader.storage.store import Page, ReadStats, Store
-from nbloader.storage.threads import PerProcess, result_of
 
 
 def list_buckets(spec: LoaderSpec) -> list[str]:

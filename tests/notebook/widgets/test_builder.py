@@ -7,11 +7,11 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 
-from nbloader import option_kinds as kinds
 from nbloader.errors import SourceError
 from nbloader.notebook.widgets.builder import open_builder
 from nbloader.notebook.widgets.builder.controls import Controls
-from nbloader.spec import OPTIONS, LoaderSpec
+from nbloader.options import kinds
+from nbloader.options.spec import OPTIONS, LoaderSpec
 from tests.support.images import textured, write_classes, write_files
 from tests.support.widgets import press, text_of, until
 

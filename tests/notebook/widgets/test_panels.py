@@ -33,7 +33,7 @@ def seeded_draws(meanwhile):
     return first, draw()
 
 
-@pytest.mark.slow
+@pytest.mark.interpreter
 @pytest.mark.parametrize("line", ["%load_s3_dataset {source} --ui --size 32", "%augment loader"])
 def test_a_still_goes_beside_the_widget_and_twenty_openings_leave_what_one_does(kernel, pets_in_s3, line):
     kernel.run(f"source = {pets_in_s3!r}\n%load_s3_dataset $source --size 32 --no-preview")

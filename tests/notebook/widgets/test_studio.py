@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import nbloader
 from nbloader.notebook.widgets.studio.catalogue import KINDS
 from nbloader.notebook.widgets.studio.easel import VARIANTS, seed_of
-from nbloader.spec import PRESETS
+from nbloader.options.spec import PRESETS
 from tests.support.images import textured, write_classes, write_files
 from tests.support.widgets import add, press, row_of, slide, text_of
 

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import nbloader
 from nbloader.notebook.widgets.studio.catalogue import KINDS
-from nbloader.spec import PRESETS
+from nbloader.options.spec import PRESETS
 from tests.support.widgets import add, press, row_of, slide, text_of
 
 

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import ipywidgets as widgets
 
 from nbloader.errors import SourceError
+from nbloader.formatting import counted, printable
 from nbloader.notebook.widgets import parts
 from nbloader.notebook.widgets.jobs import Runner
 from nbloader.notebook.widgets.panel import Panel
 from nbloader.notebook.widgets.status import Status
-from nbloader.spec import LoaderSpec
+from nbloader.options.spec import LoaderSpec
+from nbloader.reports import markup
 from nbloader.storage.opening import list_buckets, normalize_source, open_store
 from nbloader.storage.store import Page
-from nbloader.views import markup
-from nbloader.wording import counted, printable
 
 BUCKETS = "s3://"
 

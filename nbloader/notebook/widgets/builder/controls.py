@@ -6,13 +6,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbloader import option_kinds as kinds
 from nbloader.errors import OptionError
 from nbloader.notebook.flags import checked
 from nbloader.notebook.widgets import parts
-from nbloader.spec import OPTIONS, Option
-from nbloader.spelling import Namespace, from_text, to_text
-from nbloader.views import markup
+from nbloader.options import kinds
+from nbloader.options.serialize import Namespace, from_text, to_text
+from nbloader.options.spec import OPTIONS, Option
+from nbloader.reports import markup
 
 
 class Control:
@@ -20,7 +20,7 @@ class Control:
         self.option = option
         self.widget = _widget_for(option)
         self._unspoken = option.default  # what an empty control stands for
-        if value == option.default:
+        if option.is_default(value):
             return
         if isinstance(option.kind, kinds.Switch):
             self.widget.value = value

@@ -11,9 +11,9 @@ from nbloader.notebook.widgets.builder.browser import BUCKETS, Browser
 from nbloader.notebook.widgets.builder.controls import Controls, field
 from nbloader.notebook.widgets.builder.survey import Look, Survey
 from nbloader.notebook.widgets.panel import Panel
-from nbloader.spec import LoaderSpec
-from nbloader.spelling import to_code, to_magic
-from nbloader.views import markup
+from nbloader.options.serialize import to_code, to_magic
+from nbloader.options.spec import LoaderSpec
+from nbloader.reports import markup
 
 _NO_SOURCE_YET = "s3://bucket/prefix"
 

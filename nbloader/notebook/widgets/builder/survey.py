@@ -4,18 +4,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbloader.build import loaders_over
+from nbloader.api import loaders_over
 from nbloader.delivery.devices import check_device
-from nbloader.index.finding import find_samples
-from nbloader.index.samples import Index
-from nbloader.loading.loader import Loader
+from nbloader.loader.loader import Loader
 from nbloader.notebook.widgets.jobs import Job
-from nbloader.spec import OPTIONS, LoaderSpec
+from nbloader.options.spec import OPTIONS, LoaderSpec
+from nbloader.reports.card import Card
+from nbloader.reports.gathering import spread_rows
+from nbloader.reports.preview import Preview, preview
+from nbloader.sources.finding import find_samples
+from nbloader.sources.index import Index
 from nbloader.storage.listing import ObjectRef
 from nbloader.storage.store import Store
-from nbloader.views.card import Card
-from nbloader.views.gathering import spread_rows
-from nbloader.views.preview import Preview, preview
 
 PREVIEWED = 8
 _MOST_KEPT = 64

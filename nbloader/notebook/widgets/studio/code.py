@@ -12,11 +12,11 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from nbloader.errors import OptionError
-from nbloader.imaging.steps import flatten, name_of
 from nbloader.notebook.widgets.studio.steps import Step, arguments_of, composed, torchvision_name
 from nbloader.notebook.widgets.studio.subject import Subject
-from nbloader.spec import OPTIONS
-from nbloader.spelling import to_text
+from nbloader.options.serialize import to_text
+from nbloader.options.spec import OPTIONS
+from nbloader.transforms.steps import flatten, name_of
 
 _IMPORTS = {
     "np": "import numpy as np",

@@ -9,17 +9,17 @@ import numpy as np
 from PIL import Image
 
 from nbloader.errors import BatchError
-from nbloader.imaging.steps import normalization_of
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.histogram import histogram
 from nbloader.notebook.widgets.studio.parallel import in_parallel
 from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Original, Sample, Subject
-from nbloader.randomness import Draws, mix
-from nbloader.views import markup, scaling, tiles
-from nbloader.views.entries import entries_in
-from nbloader.views.labelling import LegibleNames, labelled_tile
-from nbloader.views.shapes import shapes
+from nbloader.randomness import Rng, mix
+from nbloader.reports import markup, scaling, tiles
+from nbloader.reports.entries import entries_in
+from nbloader.reports.labelling import LegibleNames, labelled_tile
+from nbloader.reports.shapes import shapes
+from nbloader.transforms.steps import normalization_of
 
 ORIGINALS, VARIANTS = 4, 4
 SIDE = 139
@@ -128,7 +128,7 @@ def seed_of(row: int, draws: int, variant: int) -> int:
 def _spread(rows: np.ndarray, turn: int) -> list[int]:
     """A row from each of several equal stretches, so that data sorted by class show several classes."""
     stretches = np.array_split(rows, min(ORIGINALS, len(rows)))
-    draws = Draws(len(rows))
+    draws = Rng(len(rows))
     return [int(each[(draws.below(len(each)) + turn * _stride(len(each))) % len(each)]) for each in stretches]
 
 

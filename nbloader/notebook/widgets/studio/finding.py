@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from nbloader.errors import OptionError
-from nbloader.loading.dataset import ours
+from nbloader.loader.dataset import ours
 from nbloader.notebook.widgets.studio.foreign import ForeignSubject
 from nbloader.notebook.widgets.studio.own import OwnSubject
 from nbloader.notebook.widgets.studio.subject import Subject

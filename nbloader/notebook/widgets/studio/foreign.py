@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from nbloader.decode.forms import as_pil, describe
 from nbloader.errors import OptionError
-from nbloader.imaging.failures import UserCodeError
-from nbloader.imaging.forms import as_pil, describe
-from nbloader.imaging.steps import flatten, is_albumentations, name_of
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.draws import is_contained
 from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Maker, Original, Sample, Subject, drawing
 from nbloader.randomness import seeded_globals
-from nbloader.views import scaling, tiles
-from nbloader.views.entries import entries_in
+from nbloader.reports import scaling, tiles
+from nbloader.reports.entries import entries_in
+from nbloader.transforms.failures import UserCodeError
+from nbloader.transforms.steps import flatten, is_albumentations, name_of
 
 
 class ForeignSubject(Subject):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nbloader.views import markup
+from nbloader.reports import markup
 
 _BINS = 48
 _HEIGHT = 100

@@ -1,4 +1,4 @@
-"""Our own datasets, whose samples come from the Pipeline that training uses."""
+"""Our own datasets, whose samples come from the CompiledTransform that training uses."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from nbloader.errors import DecodeError
-from nbloader.imaging.pipeline import Handover, Made, Pipeline
-from nbloader.imaging.stopwatch import Stopwatch
-from nbloader.index.boxes import Boxes
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Maker, Original, Sample, Subject, drawing
+from nbloader.sources.boxes import Boxes
+from nbloader.timing import StageTimer
+from nbloader.transforms.compiler import CompiledTransform, Handover, Made
 
 
 class OwnSubject(Subject):
@@ -51,10 +51,10 @@ class OwnSubject(Subject):
 
     def maker(self, steps: list[Step], job: Job) -> Maker:
         spec = self.dataset.spec
-        pipeline = Pipeline(self.composed(steps) if steps else [], spec.exact, spec.dtype)
+        pipeline = CompiledTransform(self.composed(steps) if steps else [], spec.exact, spec.dtype)
         pipeline.streams = [step.stream for step in steps]
 
-        def middle(handover: Handover, watch: Stopwatch) -> Made:
+        def middle(handover: Handover, watch: StageTimer) -> Made:
             with drawing(steps, handover.seed or 0, job) as entering:
                 return pipeline.middle(handover._replace(seed=None), watch, entering)
 
@@ -62,7 +62,7 @@ class OwnSubject(Subject):
             return pipeline.finish(Made(pixels, None, pending=True))
 
         def make(original: Original, seed: int) -> Sample:
-            made = pipeline.begin(original.given, seed, original.target, watch := Stopwatch())
+            made = pipeline.begin(original.given, seed, original.target, watch := StageTimer())
             if isinstance(made, Handover):
                 made = middle(made, watch)
             return Sample(made.image, made.target, finish if made.pending else None)

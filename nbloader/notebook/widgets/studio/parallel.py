@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbloader.loading.torch_threads import start_threads
 from nbloader.machine import usable_cores
+from nbloader.resources import start_threads
 
 _MOST_THREADS = 8
 

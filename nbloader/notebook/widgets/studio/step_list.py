@@ -12,7 +12,7 @@ from nbloader.notebook.widgets import parts
 from nbloader.notebook.widgets.panel import Panel
 from nbloader.notebook.widgets.studio.catalogue import KINDS, Knob
 from nbloader.notebook.widgets.studio.steps import Step, can_swap
-from nbloader.views import markup
+from nbloader.reports import markup
 
 
 class StepRow:

@@ -8,8 +8,8 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from nbloader.imaging.steps import flatten, name_of
 from nbloader.notebook.widgets.studio.catalogue import CHANCE, KINDS, Kind, Knob
+from nbloader.transforms.steps import flatten, name_of
 
 _TO_FLOATS = ("ToTensor", "ToDtype", "ConvertImageDtype", "Normalize")
 _FROM_ARRAYS = ("ToImage", "ToPILImage")

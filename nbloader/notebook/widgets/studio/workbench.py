@@ -6,6 +6,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from nbloader.formatting import counted, printable
 from nbloader.notebook.widgets import parts
 from nbloader.notebook.widgets.panel import Panel
 from nbloader.notebook.widgets.studio.code import code_for
@@ -13,8 +14,7 @@ from nbloader.notebook.widgets.studio.easel import ORIGINALS, Easel, Painting, R
 from nbloader.notebook.widgets.studio.step_list import StepList
 from nbloader.notebook.widgets.studio.steps import steps_of, with_added
 from nbloader.notebook.widgets.studio.subject import Subject
-from nbloader.views import markup, tiles
-from nbloader.wording import counted, printable
+from nbloader.reports import markup, tiles
 
 _USUAL_SIZE = 224
 _STREAMS_A_STEP = 4  # an added step may bring conversions with it

@@ -1,0 +1,1 @@
+"""Decodes the bytes of images and masks to pixels."""

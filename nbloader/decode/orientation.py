@@ -1,0 +1,43 @@
+"""EXIF orientations, as a transposition followed by flips."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Orientation(NamedTuple):
+    transposed: bool = False
+    mirrored: bool = False  # left to right
+    upside_down: bool = False
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        return (height, width) if self.transposed else (width, height)
+
+    def pixels(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Turns a CHW tensor."""
+        pixels = pixels.transpose(1, 2) if self.transposed else pixels
+        flipped = [1] * self.upside_down + [2] * self.mirrored
+        return pixels.flip(flipped) if flipped else pixels
+
+    def corners(self, corners: torch.Tensor, width: int, height: int) -> torch.Tensor:
+        """Turns XYXY boxes, given the size of the image after the turn."""
+        left, top, right, bottom = (corners[:, [1, 0, 3, 2]] if self.transposed else corners).unbind(1)
+        if self.mirrored:
+            left, right = width - right, width - left
+        if self.upside_down:
+            top, bottom = height - bottom, height - top
+        return torch.stack([left, top, right, bottom], 1)
+
+
+UPRIGHT = Orientation()
+
+#: What makes stored pixels upright. Other values, the invalid 0 among them, need nothing.
+EXIF_ORIENTATIONS = {
+    2: Orientation(mirrored=True),
+    3: Orientation(mirrored=True, upside_down=True),
+    4: Orientation(upside_down=True),
+    5: Orientation(transposed=True),
+    6: Orientation(transposed=True, mirrored=True),
+    7: Orientation(transposed=True, mirrored=True, upside_down=True),
+    8: Orientation(transposed=True, upside_down=True),
+}

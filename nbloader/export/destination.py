@@ -1,0 +1,174 @@
+"""Where a job writes: whether it may, and what an earlier run has left there."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import PurePath
+
+from nbloader.errors import OptionError, SourceError, StateError
+from nbloader.export.receipts import Receipt, opened_receipt
+from nbloader.loader.read_ahead import read_in_order
+from nbloader.options.spec import LoaderSpec
+from nbloader.resources import ThreadPool, result_of
+from nbloader.sources.notes import some_of
+from nbloader.sources.shards.manifest import JOB, MANIFEST, VERSION, Manifest, Part, listed
+from nbloader.sources.shards.places import UNREADABLE, Places
+from nbloader.storage.listing import Listing
+from nbloader.storage.locations import scheme_of
+from nbloader.storage.opening import normalize_source, open_store
+
+FAILURES = "nbloader-failures.json"
+ANEW = "To start anew, add overwrite=True (--overwrite in the magic), or name another destination."
+
+_RECEIPT = re.compile(r"receipt-\d{6,}\.npz")
+#: The last form is a local file that was killed while it was written.
+_DATA = re.compile(r"(shard|train|val|test)-\d{6,}-\d{3,}\.tar|index-\d{5,}\.npz|\.[0-9a-f]{32}")
+_CLUTTER = re.compile(r"(.*/)?(|\.DS_Store|Thumbs\.db|desktop\.ini)|(.*/)?\.ipynb_checkpoints/.*")
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that decides what is written."""
+
+    source: str
+    function: str
+    options: dict[str, object]
+    samples_a_task: int
+    version: int = VERSION
+
+    def changes_since(self, earlier: "Job") -> list[str]:
+        changes = [
+            f"the {name}" for name in ("source", "function") if vars(self)[name] != vars(earlier)[name]
+        ]
+        for name, value in self.options.items():
+            # Where nothing was skipped, to skip from now on changes nothing that is written.
+            if (was := earlier.options.get(name)) != value and (name, value) != ("on_error", "skip"):
+                changes.append(f"{name} (from {was!r} to {value!r})")
+        return changes + ["the format"] * (self.version != earlier.version)
+
+
+class Destination:
+    def __init__(self, dest: str | os.PathLike[str], spec: LoaderSpec) -> None:
+        if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():
+            raise OptionError(f"dest must be a folder or s3://bucket/prefix, not {dest!r:.80}.")
+        # anonymous is for a public source: nobody may write without credentials.
+        self.store = open_store(os.fspath(dest), spec.replace(anonymous=False, refresh=True))
+        if _real(self.store.root).is_relative_to(_real(spec.source)):
+            raise OptionError(
+                f"{self.store.root} lies inside the source, {spec.source}, which is never changed. Name a "
+                "destination beside it."
+            )
+        self._look()
+        keys = [key for key in self._listing.keys if not _CLUTTER.fullmatch(key)]
+        is_begun = JOB in keys or MANIFEST in keys
+        self._others = [key for key in keys if not _is_ours(key)]
+        if not is_begun and (held := [key for key in keys if not (key.startswith(".") and _is_ours(key))]):
+            raise self._occupied(held)
+
+    def _look(self) -> None:
+        root = self.store.root
+        if not scheme_of(root) and not os.path.exists(root):
+            self._listing = Listing.of([])
+        else:
+            self._listing = self.store.list() if any(self.store.browse()[:2]) else Listing.of([])
+
+    def _occupied(self, keys: list[str]) -> SourceError:
+        return SourceError(
+            f"{self.store.root} holds other data, such as {some_of(keys, 3)}, and that is never "
+            "overwritten. Name a new or empty destination."
+        )
+
+    def continued(self, job: Job) -> Job | None:
+        """The job as it goes on from an earlier run. None if there was none."""
+        ref = listed(self._listing, JOB)
+        if ref is None and listed(self._listing, MANIFEST) is None:
+            return None
+        try:
+            earlier = Job(**json.loads(self.store.read(ref) if ref else b""))
+        except (ValueError, TypeError):
+            raise StateError(f"{self.store.root} holds a data set from an unknown job. {ANEW}") from None
+        if changes := job.changes_since(earlier):
+            state = "a finished data set" if listed(self._listing, MANIFEST) else "an unfinished job"
+            raise StateError(
+                f"{self.store.root} holds {state}, and since it was begun {' and '.join(changes)} "
+                f"{'has' if len(changes) == 1 else 'have'} changed. {ANEW}"
+            )
+        return replace(job, samples_a_task=earlier.samples_a_task)
+
+    def finished(self) -> tuple[Manifest, dict[str, str]] | None:
+        """The manifest and the failures, where the job has ended."""
+        ref, failures = listed(self._listing, MANIFEST), listed(self._listing, FAILURES)
+        if ref is None:
+            return None
+        manifest = Manifest.read(self.store, ref)
+        if missing := self._missing([*manifest.shards, *manifest.index]):
+            raise StateError(f"{self.store.url(missing[0].name)} is missing or has changed. {ANEW}")
+        self.sweep(manifest)  # it may have been killed just before that
+        return manifest, json.loads(self.store.read(failures)) if failures else {}
+
+    def receipts(self) -> Iterator[tuple[Receipt, Places]]:
+        """Of the tasks whose shards are all there. Any other task is simply done again."""
+        refs = [
+            self._listing.ref(row) for row, key in enumerate(self._listing.keys) if _RECEIPT.fullmatch(key)
+        ]
+        with closing(read_in_order(self.store, refs)) as reads:
+            for data in reads:
+                with suppress(*UNREADABLE):
+                    receipt, places = opened_receipt(data)
+                    if not self._missing(receipt.shards):
+                        yield receipt, places
+
+    def begin(self, job: Job, anew: bool) -> None:
+        if anew:
+            if self._others:
+                raise self._occupied(self._others)
+            # In this order, a kill leaves neither a set that looks whole nor a receipt without its shards.
+            keys = list(self._listing.keys)
+            if JOB not in keys:
+                self._write_job(replace(job, source="unknown"))
+            self._delete(key for key in keys if key == MANIFEST)
+            self._delete(key for key in keys if _RECEIPT.fullmatch(key))
+            self._delete(key for key in keys if _DATA.fullmatch(key) or key == FAILURES)
+        self._write_job(job)
+
+    def _write_job(self, job: Job) -> None:
+        self.store.write(JOB, json.dumps(asdict(job), indent=1).encode())
+
+    def require_arrived(self, shards: list[Part]) -> None:
+        self._look()
+        if missing := self._missing(shards):
+            raise SourceError(
+                f"{self.store.url(missing[0].name)} was written, and is not there now. On a cluster, name an "
+                "S3 prefix or a folder that all its machines share. Otherwise run the job again."
+            )
+
+    def sweep(self, manifest: Manifest) -> None:
+        """Deletes the receipts, and what an attempt that was cut short has left."""
+        kept = {part.name for part in (*manifest.shards, *manifest.index)}
+        keys = (key for key in self._listing.keys if key not in kept)
+        self._delete(key for key in keys if _RECEIPT.fullmatch(key) or _DATA.fullmatch(key))
+
+    def _missing(self, parts: list[Part]) -> list[Part]:
+        return [part for part in parts if getattr(listed(self._listing, part.name), "size", 0) != part.bytes]
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        pool = ThreadPool("delete", 32 if self.store.is_slow else 1)
+        deletions = [pool.submit(self.store.delete, key) for key in keys]
+        try:
+            for deletion in deletions:
+                result_of(deletion)
+        finally:
+            for deletion in deletions:
+                deletion.cancel()
+
+
+def _is_ours(key: str) -> bool:
+    return key in (JOB, MANIFEST, FAILURES) or bool(_RECEIPT.fullmatch(key) or _DATA.fullmatch(key))
+
+
+def _real(location: str) -> PurePath:
+    location = normalize_source(location)
+    return PurePath(location if scheme_of(location) else os.path.realpath(location))

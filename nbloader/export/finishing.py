@@ -1,0 +1,123 @@
+"""From the receipts of all tasks to the index and the manifest."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from nbloader.errors import warn
+from nbloader.export.destination import FAILURES, Destination
+from nbloader.export.receipts import Receipt
+from nbloader.export.values import BOXES, CLASS, Agreement
+from nbloader.formatting import counted
+from nbloader.sources.boxes import Boxes
+from nbloader.sources.index import UNLABELLED, Index
+from nbloader.sources.labelled import BACKGROUND
+from nbloader.sources.shards.manifest import MANIFEST, Manifest, Part
+from nbloader.sources.shards.places import Places
+from nbloader.storage.packed import PackedStrings
+
+SAMPLES_AN_INDEX_FILE = 1_000_000
+
+Done = list[tuple[Receipt, Places]]
+
+
+def finish(
+    destination: Destination, done: Done, agreement: Agreement, source: Index
+) -> tuple[Manifest, dict[str, str]]:
+    """Writes the index, and last the manifest. Returns that and the failures."""
+    done = sorted(done, key=lambda each: each[0].task)
+    receipts, store = [receipt for receipt, _ in done], destination.store
+    shards = [shard for receipt in receipts for shard in receipt.shards]
+    destination.require_arrived(shards)
+
+    done = [each for each in done if len(each[1])]
+    classes = _classes(done, agreement.kinds.get("label"), source)
+    index = []
+    for number, (split, places) in enumerate(_index_files(_settled(done, classes))):
+        data = places.encoded()
+        index.append(Part(f"index-{number:05}.npz", len(data), len(places), split))
+        store.write(index[-1].name, data)
+
+    failures = {key: reason for receipt in receipts for key, reason in receipt.failures.items()}
+    if failures:
+        store.write(FAILURES, json.dumps(failures, indent=1).encode())
+    counts = {name: sum(getattr(receipt, name) for receipt in receipts) for name in ("read", "dropped")}
+    has_ids = isinstance(source.labels, Boxes) and tuple(classes) == source.classes
+    file_ids = list(source.labels.file_ids) if has_ids else []  # type: ignore[union-attr]
+    manifest = Manifest(classes, agreement.kinds, shards, index, counts | {"failed": len(failures)}, file_ids)
+    store.write(MANIFEST, manifest.encoded())
+    destination.sweep(manifest)
+    return manifest, failures
+
+
+def _classes(done: Done, kind: str | None, source: Index) -> list[str]:
+    """The source's classes hold, unless the function gave only names, and new ones among them."""
+    if kind not in (CLASS, BOXES):
+        return []
+    inherited = list(source.classes) if isinstance(source.labels, Boxes) == (kind == BOXES) else []
+    labels = (each.labels.labels if isinstance(each.labels, Boxes) else each.labels for _, each in done)
+    largest = max((int(each.max(initial=UNLABELLED)) for each in labels), default=UNLABELLED)
+    names = {name for receipt, _ in done for name in receipt.names}
+    if largest < 0 and names.difference(inherited):
+        return sorted(names)
+    if largest < 0 and not names and kind == CLASS:
+        return []
+    classes = inherited or [BACKGROUND] * (kind == BOXES)
+    taken = set(classes)  # a class folder may be named with a number
+    classes += [str(n) + "'" * (str(n) in taken) for n in range(len(classes), largest + 1)]
+    return classes + sorted(names.difference(classes))
+
+
+def _settled(done: Done, classes: list[str]) -> Iterator[tuple[str | None, Places]]:
+    """Each task's split and places, with the shard numbers, labels and keys of the whole data set."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    distinct = _DistinctKeys() if any(receipt.chose_keys for receipt, _ in done) else None
+    before = 0
+    for receipt, places in done:
+        labels = places.labels
+        if receipt.names and isinstance(labels, np.ndarray):
+            named = np.array([numbers[name] for name in receipt.names], np.int64)
+            labels = np.where(labels < UNLABELLED, named[np.maximum(-2 - labels, 0)], labels)
+        keys = PackedStrings.of(map(distinct, places.keys)) if distinct else places.keys
+        yield (
+            receipt.shards[0].split,
+            replace(places, keys=keys, shards=places.shards + before, labels=labels),
+        )
+        before += len(receipt.shards)
+    if distinct and distinct.repeated:
+        warn(
+            f"The function gave {counted(distinct.repeated, 'output')} a key that another had, such as "
+            f"{distinct.example!r}. In the index, each got a number after a #."
+        )
+
+
+class _DistinctKeys:
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+        self.repeated, self.example = 0, ""
+
+    def __call__(self, key: str) -> str:
+        own = key
+        while own in self._uses:
+            self._uses[key] += 1
+            own = f"{key}#{self._uses[key]}"
+        self._uses[own] = 0
+        if own != key:
+            self.repeated, self.example = self.repeated + 1, key
+        return own
+
+
+def _index_files(parts: Iterator[tuple[str | None, Places]]) -> Iterator[tuple[str | None, Places]]:
+    for split, group in groupby(parts, lambda part: part[0]):
+        held, count = [], 0
+        for _, places in group:
+            held.append(places)
+            count += len(places)
+            if count >= SAMPLES_AN_INDEX_FILE:
+                yield split, Places.join(held)
+                held, count = [], 0
+        if held:
+            yield split, Places.join(held)

@@ -1,0 +1,94 @@
+"""From what a model gets back to colours."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from nbloader.errors import BatchError
+from nbloader.transforms.presets import IMAGENET
+
+Normalization = tuple[Sequence[float], Sequence[float]]
+_CHANNEL_COUNTS = (1, 3, 4)
+_SLACK = 0.02  # of the range: half precision and bicubic resizing overshoot a little
+
+
+class Scaling(NamedTuple):
+    """value * std + mean is a colour from 0 to 1."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    caption: str
+
+    def colours(self, values: np.ndarray) -> np.ndarray:
+        """HWC uint8 from HWC values."""
+        if values.dtype == np.uint8:
+            return values
+        std, mean = (np.asarray(part[:3], np.float32).reshape(-1, 1, 1) for part in (self.std, self.mean))
+        planes = values.transpose(2, 0, 1) * (255 * std) + (255 * mean + 0.5)
+        return np.ascontiguousarray(np.nan_to_num(planes).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
+
+    def fits(self, least: np.ndarray, most: np.ndarray) -> bool:
+        std, mean = np.asarray(self.std), np.asarray(self.mean)
+        return bool((least * std + mean >= -_SLACK).all() and (most * std + mean <= 1 + _SLACK).all())
+
+
+AS_THEY_ARE = Scaling([0], [1], "")
+_GUESSES = (
+    Scaling([0], [1], "Values from 0 to 1, shown as they are."),
+    Scaling([0.5], [0.5], "Values from -1 to 1, shown as black to white."),
+    Scaling(*IMAGENET, "The values fit ImageNet's normalisation, so that was undone."),
+)
+
+
+def undoing(normalization: Normalization) -> Scaling:
+    white = 255 if max(normalization[0]) > 1 else 1  # such a mean is on the scale of bytes
+    mean, std = ([value / white for value in part] for part in normalization)
+    return Scaling(mean, std, "Normalisation undone.")
+
+
+def guessed(images: Sequence[np.ndarray]) -> Scaling:
+    """The scaling that the values suggest, with a caption that says so."""
+    finite = [np.nan_to_num(image, posinf=0, neginf=0) for image in images if image.dtype != np.uint8]
+    if not finite:
+        return AS_THEY_ARE
+    least = np.min([image.min(axis=(0, 1)) for image in finite], axis=0)
+    most = np.max([image.max(axis=(0, 1)) for image in finite], axis=0)
+    for scaling in _GUESSES:
+        if scaling.fits(least, most):
+            return scaling
+    low, high = float(least.min()), float(most.max())
+    if low >= 0 and 16 < high <= 255:
+        return Scaling([0], [1 / 255], "Values from 0 to 255, shown as they are.")
+    span = high - low or 1
+    return Scaling(
+        [-low / span], [1 / span], f"Values from {low:.3g} to {high:.3g}, shown as black to white."
+    )
+
+
+def hwc(image: Any) -> np.ndarray:
+    """A PIL image, or a CHW, HWC or HW tensor or array, as three channels of uint8 or float32."""
+    if isinstance(image, Image.Image):
+        return np.asarray(image.convert("RGB"))
+    is_tensor = isinstance(image, torch.Tensor)
+    if is_tensor:
+        image = image.detach().to("cpu", image.dtype if image.dtype == torch.uint8 else torch.float32).numpy()
+    values = image if image.dtype == np.uint8 else image.astype(np.float32, copy=False)
+    if values.ndim == 2:
+        values = values[:, :, None]
+    elif values.shape[0] in _CHANNEL_COUNTS and (is_tensor or values.shape[2] not in _CHANNEL_COUNTS):
+        values = values.transpose(1, 2, 0)
+    if values.shape[2] not in _CHANNEL_COUNTS or not values.size:
+        raise BatchError(
+            f"An image of shape {tuple(image.shape)} cannot be drawn. "
+            "It needs 1, 3 or 4 channels: pick some, as in images[:, :3]."
+        )
+    return values.repeat(3, axis=2) if values.shape[2] == 1 else values[:, :, :3]
+
+
+def is_stack(values: torch.Tensor | np.ndarray) -> bool:
+    """Whether this holds many images: NCHW, NHWC, or NHW of grey ones."""
+    has_channels = values.ndim == 3 and {values.shape[0], values.shape[2]} & set(_CHANNEL_COUNTS)
+    return values.ndim >= 3 and not has_channels

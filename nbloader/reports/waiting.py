@@ -1,0 +1,80 @@
+"""How much of its time some code spends waiting for any DataLoader.
+
+Its stack is looked at from another thread. So no loader is patched, and iterators made earlier count too.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from torch.utils.data import DataLoader
+
+from nbloader.delivery.prefetch import BatchIterator
+from nbloader.reports.timings import Profile
+
+WAITING, WORKING = "waiting for data", "everything else"
+_INTERVAL = 0.002
+_WORTH_MENDING = 0.1
+
+
+class WaitWatch:
+    """Watches the thread that enters it."""
+
+    def __init__(self) -> None:
+        self._seconds = {WAITING: 0.0, WORKING: 0.0}
+        self._done = threading.Event()
+        self._codes = {BatchIterator.__next__.__code__, *_iter_methods(DataLoader)}
+        self._torch_file = sys.modules[DataLoader.__module__].__file__
+
+    def __enter__(self) -> "WaitWatch":
+        arguments = (threading.get_ident(), time.perf_counter())
+        self._thread = threading.Thread(
+            target=self._watch, args=arguments, name="nbloader-watch", daemon=True
+        )
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def profile(self) -> Profile:
+        total = sum(self._seconds.values())
+        share = self._seconds[WAITING] / total
+        if not share:
+            advice = "The cell was never seen waiting for a DataLoader, so a faster one would not help."
+        elif share < _WORTH_MENDING:
+            advice = "The loader keeps up: to go faster, change the model or the rest of the loop."
+        else:
+            advice = (
+                f"With data always ready it would take {self._seconds[WORKING]:,.1f} s, not {total:,.1f}: "
+                "%profile_loader NAME says what to change."
+            )
+        return Profile(f"The cell waited for data {share:.0%} of its time", self._seconds, "seconds", advice)
+
+    def _watch(self, thread: int, since: float) -> None:
+        is_done = False
+        while not is_done:
+            is_done = self._done.wait(_INTERVAL)
+            state = WAITING if self._is_in_loader(sys._current_frames().get(thread)) else WORKING
+            now = time.perf_counter()
+            self._seconds[state] += now - since
+            since = now
+
+    def _is_in_loader(self, frame: FrameType | None) -> bool:
+        while frame:
+            code = frame.f_code
+            if code in self._codes or (code.co_name == "__next__" and code.co_filename == self._torch_file):
+                return True
+            frame = frame.f_back
+        return False
+
+
+def _iter_methods(kind: type[object]) -> Iterator[CodeType]:
+    """Starting workers is waiting too, and some frameworks' loaders are generators."""
+    if code := getattr(getattr(kind, "__iter__", None), "__code__", None):
+        yield code
+    for subclass in kind.__subclasses__():
+        yield from _iter_methods(subclass)

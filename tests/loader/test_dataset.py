@@ -1,0 +1,73 @@
+"""ImageDataset stands in for ImageFolder."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+
+import nbloader
+from nbloader import ImageDataset
+from nbloader.errors import OptionError
+
+RANDOM = v1.Compose([v1.ColorJitter(0.5), v1.RandomCrop(20), v1.ToTensor()])
+
+
+def test_it_has_imagefolders_attributes_and_pil_images(pets):
+    ours, theirs = ImageDataset(pets), ImageFolder(str(pets))
+    for name in ("classes", "class_to_idx", "samples", "imgs", "targets", "root", "transform"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    samples = [*ours, ours[-1], ours[torch.tensor(3)], (ours.loader(ours.samples[4][0]), 0)]
+    for (image, label), expected in zip(samples, [*theirs, theirs[-1], theirs[3], theirs[4]], strict=True):
+        assert (image.mode, image.tobytes(), label) == ("RGB", expected[0].tobytes(), expected[1])
+
+
+def test_from_s3_samples_are_uris_that_its_loader_opens(pets, pets_in_s3):
+    dataset = ImageDataset(pets_in_s3)
+    assert dataset.samples[0] == (f"{pets_in_s3}/bird/0000.jpg", 0)
+    assert dataset.loader(dataset.samples[0][0]).tobytes() == ImageFolder(pets)[0][0].tobytes()
+
+
+def test_indexing_draws_from_torchs_generator_as_imagefolder_does(pets):
+    def drawn(dataset):
+        torch.manual_seed(4)
+        return [(image.tolist(), label) for image, label in (dataset[8], dataset[8])]
+
+    assert drawn(ImageDataset(pets, RANDOM, str)) == drawn(ImageFolder(pets, RANDOM, str))
+    fused = ImageDataset(pets, "train", size=8)
+    assert drawn(fused) == drawn(fused) and drawn(fused)[0] != drawn(fused)[1]
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.interpreter)])
+def test_a_plain_dataloader_works_with_workers(pets_in_s3, context):
+    dataset = nbloader.load(pets_in_s3, transform="eval", size=8).dataset
+    expected = next(iter(DataLoader(dataset, 30)))[0]
+    batches = DataLoader(dataset, 10, num_workers=1, multiprocessing_context=context)
+    assert torch.equal(torch.cat([images for images, _ in batches]), expected)
+
+
+class WithPaths(ImageDataset):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), self.samples[index][0]
+
+
+@pytest.mark.parametrize("kind", [DataLoader, nbloader.Loader])
+def test_batched_reads_honour_an_overridden_getitem(pets, kind):
+    ((images, labels, paths),) = kind(Subset(WithPaths(pets, "eval", size=8), [0, 29]), 2)
+    assert images.shape == (2, 3, 8, 8) and labels.tolist() == [0, 2] and paths[1].endswith("dog/0009.jpg")
+
+
+def test_a_stock_loader_rebuilt_from_ours_keeps_fields_and_batch_transform(pets):
+    fields = {"pixels": "image", "names": "key"}
+    ours = nbloader.load(pets, size=8, fields=fields, batch_transform=lambda batch: batch | {"seen": True})
+    (batch,) = DataLoader(ours.dataset, batch_sampler=ours.batch_sampler, collate_fn=ours.collate_fn)
+    assert batch["seen"] and batch["pixels"].shape == (30, 3, 8, 8) and len(set(batch["names"])) == 30
+
+
+def test_what_it_cannot_honour_is_refused(pets):
+    with pytest.raises(OptionError, match="batch_size is an option of the loader"):
+        ImageDataset(pets, batch_size=4)
+    with pytest.raises(OptionError, match="Subset"):
+        ImageDataset(pets).samples = []
+    with pytest.raises(OptionError, match="Did you mean 'train'"):
+        ImageDataset(pets).transform = "trian"

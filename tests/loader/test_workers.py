@@ -1,0 +1,166 @@
+"""Steps that are not fused run in worker processes."""
+
+import gc
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torchvision import transforms as v1
+
+import nbloader
+from nbloader.errors import DecodeError, NbloaderWarning, TransformError
+from tests.support.batches import KEYED, by_key
+from tests.support.images import textured, write_files
+
+pytestmark = pytest.mark.interpreter
+
+
+def build(source, **options):
+    return nbloader.load(source, **{"batch_size": 4, "seed": 1, "fields": KEYED, "size": 16} | options)
+
+
+@pytest.fixture(scope="module")
+def shared(pets):
+    """One loader for most tests, since starting workers takes seconds."""
+    loader = build(pets, num_workers=2)
+    yield loader
+    loader.close()
+
+
+def using(loader, transform):
+    loader.dataset.transform = transform
+    loader.sampler.set_epoch(0)
+    return loader
+
+
+def pids_of(loader):
+    using(loader, lambda image: time.sleep(0.01) or torch.tensor(os.getpid()))
+    return {pid for pids, *_ in loader for pid in pids.tolist()}
+
+
+def test_a_lambda_runs_in_workers_that_last_between_epochs(shared):
+    pids = pids_of(shared) | pids_of(shared)
+    assert len(pids | pids_of(shared)) <= 2 and os.getpid() not in pids
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        "simclr",
+        "randaugment",
+        [v1.RandomRotation(9), v1.Resize(240), v1.ToTensor(), v1.ColorJitter(contrast=1)],
+    ],
+    ids=range(3),
+)
+def test_pixels_are_the_same_without_workers_or_cache(shared, pets, transform):
+    assert by_key(using(shared, transform)) == by_key(
+        build(pets, transform=transform, num_workers=0, cache="off")
+    )
+
+
+def test_every_generators_draws_differ_between_samples_and_epochs_and_repeat_for_a_seed(shared):
+    def draws():
+        return torch.cat([numbers for numbers, *_ in shared]).flatten().tolist()
+
+    using(shared, lambda image: torch.tensor([np.random.rand(), random.random(), torch.rand(()).item()]))
+    first, second = draws(), draws()
+    assert len(set(first + second)) == 180
+    shared.sampler.set_epoch(0)
+    assert draws() == first
+
+
+def test_two_passes_can_run_at_once(shared, pets):
+    alone = build(pets, transform="randaugment", num_workers=0)
+    first, second = zip(*zip(using(shared, "randaugment"), shared, strict=True), strict=True)
+    assert [by_key(first), by_key(second)] == [by_key(alone), by_key(alone)]
+
+
+def test_an_error_has_the_file_the_step_and_the_users_traceback(shared):
+    def divide(image):
+        return 1 / 0
+
+    with pytest.raises(
+        TransformError, match=r"(?s)Step 2.*divide.*\d{4}\.jpg.*return 1 / 0.*ZeroDivisionError"
+    ):
+        list(using(shared, [v1.Resize(8), divide]))
+
+
+def test_a_crash_is_named_and_the_next_pass_starts_new_workers(shared):
+    def crash(image):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+    with pytest.raises(
+        TransformError, match=r"(?s)died of SIGSEGV.*\d{4}\.jpg.*Step 2.*crash.*test_workers.py"
+    ):
+        list(using(shared, [v1.Resize(8), crash]))
+    assert pids_of(shared)
+
+
+def test_a_killed_worker_is_a_prompt_error(shared):
+    batches = iter(using(shared, lambda image: time.sleep(0.05) or torch.tensor(os.getpid())))
+    os.kill(int(next(batches)[0][0]), signal.SIGKILL)
+    with pytest.raises(TransformError, match=r"died of SIGKILL.*\.jpg"):
+        list(batches)
+
+
+def test_a_step_that_hangs_does_not_hold_up_the_next_pass(shared, tmp_path):
+    flag = tmp_path / "hang"
+    batches = iter(using(shared, lambda image: time.sleep(999 if flag.exists() else 0.02) or torch.ones(1)))
+    next(batches)
+    flag.touch()
+    time.sleep(0.1)
+    del batches
+    assert pids_of(shared)
+
+
+def test_a_transform_that_cannot_be_sent_runs_here_with_a_warning(shared):
+    lock = threading.Lock()
+    with pytest.warns(NbloaderWarning, match="cannot be sent"):
+        (pids, *_), *_ = using(shared, lambda image: lock and torch.tensor(os.getpid()))
+    assert pids.tolist() == [os.getpid()] * 4
+
+
+def test_bytes_are_decoded_in_the_worker_and_dropping_the_loader_ends_it(tmp_path):
+    write_files(tmp_path, {"a.jpg": textured(0), "b.jpg": b"nonsense"})
+    loader = build(
+        tmp_path, transform=lambda image: os.getpid(), num_workers=1, batch_size=1, shuffle=False, cache="off"
+    )
+    batches = iter(loader)
+    pid = int(next(batches)[0])
+    with pytest.raises(DecodeError, match=r"b\.jpg"):
+        next(batches)
+    del loader, batches
+    gc.collect()
+    assert not psutil.pid_exists(pid)
+
+
+def test_among_samples_that_travel_together_the_one_at_fault_is_named(tmp_path):
+    files = {f"{number:02}.jpg": textured(0, (20 + number, 20)) for number in range(64)}
+    write_files(tmp_path, files | {"21.jpg": b"nonsense", "22.jpg": b"nonsense"})
+    options = {"num_workers": 1, "batch_size": 64, "shuffle": False, "cache": "off", "on_error": "skip"}
+    loader = build(tmp_path, transform=lambda image: image.width - 20, **options)
+    with pytest.warns(NbloaderWarning):
+        ((numbers, *_),) = loader
+    assert numbers.tolist() == [number for number in range(64) if number not in (21, 22)]
+    assert sorted(loader.skipped) == ["21.jpg", "22.jpg"]
+
+    def crash(image):
+        return os._exit(3) if image.width == 60 else image
+
+    with pytest.raises(TransformError, match=r"code 3 while it had \S+/40\.jpg\. Step 2.*crash"):
+        list(using(loader, [lambda image: image, crash, v1.Resize((8, 8))]))
+
+
+@pytest.mark.parametrize("kind", [np.full, torch.full])
+def test_what_a_worker_sent_stays_valid_while_it_is_held(kind, tmp_path):
+    write_files(tmp_path, {f"{number:02}.jpg": textured(0, (20 + number, 20)) for number in range(40)})
+    dataset = nbloader.ImageDataset(tmp_path, lambda image: kind((3, 150, 150), float(image.width)))
+    loader = nbloader.Loader(dataset, 2, num_workers=1, collate_fn=lambda pairs: [pairs[0][0][1:]])
+    held = [view for (view,) in loader]
+    assert [(view.min(), view.max()) for view in held] == [(width, width) for width in range(20, 60, 2)]

@@ -1,0 +1,113 @@
+import gc
+import re
+import weakref
+
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+import nbloader
+from nbloader.api import build_loaders
+from nbloader.formatting import byte_size
+from nbloader.options.spec import LoaderSpec
+from nbloader.reports.card import Card
+from nbloader.reports.shapes import shapes
+from tests.support.images import textured, write_classes, write_files
+
+
+def card(source, name=None, **options):
+    return Card(build_loaders(LoaderSpec.of(source, options)), name)
+
+
+def both_forms(shown):
+    return repr(shown), re.sub(r"(<[^>]+>)+", " ", shown._repr_html_())
+
+
+def test_it_gives_source_count_bytes_classes_and_batch(pets):
+    size = byte_size(sum(path.stat().st_size for path in pets.rglob("*.jpg")))
+    for text in both_forms(card(pets, batch_size=8, size=32, dtype="float16")):
+        for fact in str(pets), "30 images", size, "3 classes", "bird 7", "cat 13", "dog 10", "4 batches":
+            assert fact in text
+        assert "(float16[8, 3, 32, 32], int64[8])" in text
+
+
+def test_splits_are_shown_with_their_variables(pets):
+    for text in both_forms(card(pets, "data", val_fraction=0.2)):
+        train = re.search(r"data = train_data: (\d+) images", text)
+        val = re.search(r"val_data: (\d+) images", text)
+        assert int(train[1]) + int(val[1]) == 30
+        assert "cat 13" in text
+
+
+def test_it_says_which_steps_are_fused(pets):
+    steps = [v2.RandomResizedCrop(16), v2.Lambda(lambda image: image), v2.ToImage()]
+    text = repr(card(pets, transform=v2.Compose(steps)))
+    assert re.search(r"Fused +RandomResizedCrop\n +Unfused +Lambda", text)
+    assert "Fused" not in repr(card(pets, exact=True))
+
+
+def test_it_says_where_the_cache_is(pets_in_s3, tmp_path):
+    for text in both_forms(card(pets_in_s3, cache_dir=tmp_path)):
+        assert str(tmp_path) in text
+    assert re.search(r"Cache +off", repr(card(pets_in_s3, cache="off")))
+
+
+def test_what_was_ignored_is_counted_and_listed(tmp_path):
+    write_files(write_classes(tmp_path, {"a": 1, "b": 1}), {f"a/{at:02}.txt": "" for at in range(60)})
+    text, page = both_forms(card(tmp_path))
+    assert "Ignored 60" in text and "a/00.txt" in text
+    assert "Ignored 60" in page and "a/49.txt" in page and "and 10 more" in page
+
+
+def test_names_stay_plain_text(tmp_path):
+    shown = card(write_classes(tmp_path, {"<script>": 1, "$x^2$": 1, "a\x1b[31m": 1}))
+    assert "<script>" not in shown._repr_html_()
+    assert "&lt;script&gt;" in shown._repr_html_()
+    assert "\x1b" not in repr(shown)
+
+
+def test_a_thousand_classes_make_a_short_card(tmp_path):
+    shown = card(write_files(tmp_path, {f"c{at:04}/a.ppm": Image.new("RGB", (2, 2)) for at in range(1000)}))
+    assert "and 988 more" in repr(shown)
+    assert len(repr(shown)) < 1000
+    assert len(shown._repr_html_()) < 150_000
+
+
+def test_unlabelled_images_of_unequal_size(tmp_path):
+    write_files(tmp_path, {f"{name}.png": textured(0, (20 if name == "e" else 8, 9)) for name in "abcde"})
+    text = repr(card(tmp_path, transform="none"))
+    assert "no labels" in text
+    assert re.search(r"Warning .*a\.png", text)
+
+
+def test_a_loader_with_no_batch_is_warned_of(pets):
+    assert re.search("Warning +drop_last leaves no batch", repr(card(pets, drop_last=True)))
+
+
+def test_the_batch_is_shown_after_its_batch_transform(pets):
+    assert "float32[4, 3])" in repr(card(pets, batch_size=4, batch_transform=v2.MixUp(num_classes=3)))
+
+
+def test_a_card_does_not_keep_its_loader_alive(pets):
+    loader = nbloader.load(pets)
+    shown, alive = Card({None: loader}), weakref.ref(loader)
+    del loader
+    gc.collect()
+    assert alive() is None
+    assert "30 images" in repr(shown)
+
+
+@pytest.mark.parametrize(
+    ("batch", "text"),
+    [
+        (torch.zeros(2, 3, 2, 2), "float32[64, 3, 2, 2]"),
+        ({"x": torch.zeros(2, 3), "key": ["a", "b"]}, "{x: float32[64, 3], key: 64 × str}"),
+        (
+            ([torch.zeros(3, 4, 5)] * 2, [{"boxes": torch.zeros(2, 4)}] * 2),
+            "(64 × float32[3, 4, 5], 64 × {boxes: float32[2, 4]})",
+        ),
+    ],
+)
+def test_shapes_of_a_full_batch_from_a_small_one(batch, text):
+    assert shapes(batch, stretch=(2, 64)) == text

@@ -1,0 +1,179 @@
+import json
+
+import pytest
+
+from nbloader.errors import SourceError
+from tests.sources.sources import by_split, find, named, note, only
+
+
+def coco(names, *annotations, categories=((90, "owl"), (3, "cat"))):
+    """Each annotation is (the image's position, category, bbox, and any more fields)."""
+    return json.dumps(
+        {
+            "images": [
+                {"id": 7 * at, "file_name": name, "width": 100, "height": 80} for at, name in enumerate(names)
+            ],
+            "annotations": [
+                {"id": at, "image_id": 7 * image, "category_id": category, "bbox": bbox, **dict(*more)}
+                for at, (image, category, bbox, *more) in enumerate(annotations)
+            ],
+            "categories": [{"id": id, "name": name} for id, name in categories],
+        }
+    )
+
+
+def test_coco(source):
+    text = coco(
+        ["b.jpg", "a.jpg", "c.jpg"],
+        (0, 90, [10, 20, 30.5, 40], {"segmentation": [[1, 2, 3, 4, 5, 6]]}),
+        (1, 3, [0, 0, 5, 5]),
+        (0, 3, [1, 1, 2, 2]),
+        (1, 3, [1, 1, 50, 50], {"iscrowd": 1}),
+        (1, 3, [1, 1, 0, 9]),
+        (1, 3, [100, 1, 9, 9]),
+        (9, 3, [1, 1, 9, 9]),
+    )
+    index = only(
+        source("images/a.jpg images/b.jpg images/c.jpg", {"instances.json": text}), labels="instances.json"
+    )
+    assert named(index) == {
+        "images/a.jpg": [("cat", 0, 0, 5, 5)],
+        "images/b.jpg": [("owl", 10, 20, 40.5, 60), ("cat", 1, 1, 3, 3)],
+        "images/c.jpg": [],
+    }
+    assert (index.classes, index.labels.file_ids) == (("__background__", "cat", "owl"), (None, 3, 90))
+    assert index.labels.of(2)[0].shape == (0, 4)
+    for words in (
+        "1 box around a crowd",
+        "2 boxes with no area",
+        "1 box of an image that",
+        "1 image with no boxes",
+    ):
+        assert note(index, words).keys
+
+
+def test_coco_as_published(disk):
+    texts = {
+        f"annotations/instances_{split}2017.json": coco([f"{split}.jpg"], (0, 3, [0, 0, 1, 1]))
+        for split in ("train", "val")
+    }
+    found = find(disk("train2017/train.jpg val2017/val.jpg test2017/x.jpg", texts), labels="instances_*.json")
+    assert {split: list(index.objects.keys) for split, index in found.items()} == {
+        "train": ["train2017/train.jpg"],
+        "val": ["val2017/val.jpg"],
+    }
+    assert note(found["val"], "1 test image without a label")
+
+
+def test_coco_in_each_split_folder(disk):
+    texts = {
+        f"{split}/_annotations.coco.json": coco(["a.jpg"], (0, id, [0, 0, 1, 1]))
+        for split, id in (("train", 3), ("valid", 90))
+    }
+    assert by_split(disk("train/a.jpg valid/a.jpg", texts), labels="_annotations.coco.json") == {
+        "train": {"train/a.jpg": [("cat", 0, 0, 1, 1)]},
+        "val": {"valid/a.jpg": [("owl", 0, 0, 1, 1)]},
+    }
+
+
+def test_the_stated_size_shows_how_boxes_lie(disk):
+    boxes = only(disk("a.jpg", {"c.json": coco(["a.jpg"])}), labels="c.json").labels
+    assert boxes.lie_upright(0, (100, 80), transposed=True)
+    assert not boxes.lie_upright(0, (80, 100), transposed=True)
+    assert boxes.lie_upright(0, (80, 100), transposed=False)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cause"),
+    [
+        ((0, 4, [0, 0, 1, 1]), "annotation 1 has the category_id 4"),
+        ((0, 3, [0, 0, 1]), "annotation 1.*four numbers"),
+    ],
+)
+def test_bad_coco(disk, annotation, cause):
+    with pytest.raises(SourceError, match=cause):
+        find(disk("a.jpg", {"c.json": coco(["a.jpg"], annotation)}), labels="c.json")
+
+
+def test_classes_and_validation_with_boxes(disk):
+    names = [f"{at}.jpg" for at in range(12)]
+    text = coco(
+        names, *((at, 3, [0, 0, 1, 1]) for at in range(12)), (0, 90, [0, 0, 2, 2]), (1, 90, [0, 0, 2, 2])
+    )
+    root = disk(names, {"c.json": text})
+    assert [
+        (index.labels.labels == 2).sum() for index in find(root, labels="c.json", val_fraction=0.2).values()
+    ] == [1, 1]
+    index = only(root, labels="c.json", classes=["owl"])
+    assert (index.classes, index.labels.file_ids) == (("__background__", "owl"), (None, 90))
+    assert named(index)["0.jpg"] == [("owl", 0, 0, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "images"),
+    [
+        (
+            "path: ../datasets/pets\ntrain: images/train\nval: images/val\ntest:\nnames:\n  0: no\n  1: 007",
+            "images/{}",
+        ),
+        (
+            "train: ../train/images\nval: ../val/images\ntest: ../test/images\nnc: 2\nnames: ['no', '007']",
+            "{}/images",
+        ),
+        ("train: C:\\pets\\images\\train\\\nval: [/content/images/val]\nnames: [no, 007]", "images/{}"),
+        ("path: .\ntrain: train.txt\nval: images/val\nnames: [no, 007]", "images/{}"),
+    ],
+)
+def test_yolo(source, settings, images):
+    train, val = images.format("train"), images.format("val")
+    texts = {
+        "data.yaml": settings,
+        "train.txt": f"./{train}/a.jpg\n./{train}/b.jpg\n",
+        f"{train}/a.txt".replace(
+            "images", "labels"
+        ): "1 0.5 0.5 0.2 0.4\r\n\r\n0 0.1 0.2 0.3 0.1 0.2 0.6\r\n",
+        f"{val}/c.txt".replace("images", "labels"): "",
+    }
+    root = source([f"{train}/a.jpg", f"{train}/b.jpg", f"{val}/c.png"], texts)
+    assert by_split(root, labels="data.yaml") == {
+        "train": {
+            f"{train}/a.jpg": [("007", 0.4, 0.3, 0.6, 0.7), ("no", 0.1, 0.1, 0.3, 0.6)],
+            f"{train}/b.jpg": [],
+        },
+        "val": {f"{val}/c.png": []},
+    }
+    index = find(root, labels="data.yaml")["train"]
+    assert index.labels.relative and index.labels.upright
+    assert (index.classes, index.labels.file_ids) == (("__background__", "no", "007"), (None, 0, 1))
+    assert note(index, "no .txt for 1 image").keys == [f"{train}/b.jpg"]
+
+
+@pytest.fixture
+def yolo(disk):
+    def read(line, settings="train: images\nnames: [cat]"):
+        return only(disk("images/a.jpg", {"labels/a.txt": line, "data.yaml": settings}), labels="data.yaml")
+
+    return read
+
+
+def test_yolo_never_validates_on_training_images(yolo):
+    assert note(yolo("", "train: images\nval: images\nnames: [cat]"), "1 image from val").warning
+
+
+def test_yolo_keypoints_are_no_outline(yolo):
+    index = yolo("0 .5 .5 1 1 .1 .1 2", "train: images\nnames: [cat]\nkpt_shape: [1, 3]")
+    assert named(index) == {"images/a.jpg": [("cat", 0, 0, 1, 1)]}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("0 50 50 20 20", "outside 0 to 1"),
+        ("1 .5 .5 .1 .1", "the class 1"),
+        ("0 .5 .5", "needs a class"),
+        ("0 nan 0 0 0", "outside"),
+    ],
+)
+def test_bad_yolo(yolo, line, cause):
+    with pytest.raises(SourceError, match=f"labels/a.txt line 2 .*{cause}"):
+        yolo(f"0 .5 .5 .1 .1\n{line}")
