@@ -1,18 +1,64 @@
-"""What a store holds, in packed arrays."""
+"""A listing says what a store holds, in packed arrays."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbloader.storage.packed import PackedStrings
-
 VERSION_BYTES = 16
+_CHUNK = 65536
+
+
+class PackedStrings(Sequence[str]):
+    """Holds many strings in two arrays. A list of them is ten times larger, and forked workers copy it."""
+
+    def __init__(self, text: bytes, offsets: np.ndarray) -> None:
+        self.text = text
+        self.offsets = offsets  # one more than there are strings
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> "PackedStrings":
+        # surrogateescape carries local file names that are not UTF-8.
+        return cls._of_bytes([string.encode(errors="surrogateescape") for string in strings])
+
+    @classmethod
+    def _of_bytes(cls, pieces: list[bytes]) -> "PackedStrings":
+        offsets = np.zeros(len(pieces) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=offsets[1:])
+        return cls(b"".join(pieces), offsets)
+
+    @classmethod
+    def join(cls, parts: Sequence["PackedStrings"]) -> "PackedStrings":
+        lengths = [np.zeros(1, np.int64), *(np.diff(part.offsets) for part in parts)]
+        return cls(b"".join(part.text for part in parts), np.cumsum(np.concatenate(lengths)))
+
+    def take(self, rows: np.ndarray) -> "PackedStrings":
+        parts = []
+        for first in range(0, len(rows), _CHUNK):
+            chunk = rows[first : first + _CHUNK]
+            spans = zip(self.offsets[chunk].tolist(), self.offsets[chunk + 1].tolist(), strict=True)
+            parts.append(self._of_bytes([self.text[start:stop] for start, stop in spans]))
+        return self.join(parts)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return [self[each] for each in range(len(self))[row]]
+        row = range(len(self))[row]
+        return self.text[self.offsets[row] : self.offsets[row + 1]].decode(errors="surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        for first in range(0, len(self), _CHUNK):
+            for start, stop in pairwise(self.offsets[first : first + _CHUNK + 1].tolist()):
+                yield self.text[start:stop].decode(errors="surrogateescape")
 
 
 class ObjectRef(NamedTuple):
-    """One object as it was listed."""
+    """Names one object as it was listed, or a span of it."""
 
     key: str  # the path below the source, with forward slashes
     size: int
@@ -22,6 +68,8 @@ class ObjectRef(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Listing:
+    """Holds the keys, sizes and versions of objects, with a row for each."""
+
     keys: PackedStrings
     sizes: np.ndarray  # int64, (n,)
     versions: np.ndarray  # uint8, (n, VERSION_BYTES)
