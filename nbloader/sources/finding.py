@@ -19,7 +19,7 @@ from nbloader.sources.shards.reading import written_samples
 from nbloader.storage.opening import open_store
 
 
-def find_samples(spec: LoaderSpec) -> Splits:
+def find_samples(spec: LoaderSpec, *, all_splits: bool = False) -> Splits:
     """Every split of the source, in the order of SPLITS; `{None: index}` where it has none."""
     store = open_store(spec.source, spec)
     listing = store.list()

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 from nbloader.errors import SourceError
@@ -25,8 +26,14 @@ def fit(file: LabelFile) -> int:
 
 
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
-    delimiter = _delimiter(file)
-    rows = _rows(file, delimiter)
+    delimiter = delimiter_of(file)
+    with open_rows(file, delimiter) as rows:
+        return _read(file, delimiter, rows, matcher, spec)
+
+
+def _read(
+    file: LabelFile, delimiter: str, rows: Iterator[Row], matcher: Matcher, spec: LoaderSpec
+) -> Entries:
     top = list(islice(rows, SAMPLE_ROWS))
     if not top:
         return Entries([], str, None)
@@ -46,7 +53,7 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     return entries
 
 
-def _delimiter(file: LabelFile) -> str:
+def delimiter_of(file: LabelFile) -> str:
     from clevercsv import Detector
 
     top = (line[:2000] for _, line in islice(file.filled_lines(), 50))
@@ -55,9 +62,18 @@ def _delimiter(file: LabelFile) -> str:
     return (dialect and dialect.delimiter) or ","
 
 
+@contextmanager
+def open_rows(file: LabelFile, delimiter: str) -> Iterator[Iterator[Row]]:
+    """Yields the file's rows, with csv's limit on a cell raised meanwhile: a mask can fill a cell."""
+    before = csv.field_size_limit(MOST_LINE_LENGTH)
+    try:
+        yield _rows(file, delimiter)
+    finally:
+        csv.field_size_limit(before)
+
+
 def _rows(file: LabelFile, delimiter: str) -> Iterator[Row]:
     """The rows that are not blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_LENGTH))  # a mask can fill a cell
     reader = csv.reader(file.lines(), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
