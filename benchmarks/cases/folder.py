@@ -5,12 +5,12 @@ from unittest.mock import patch
 import nbloader
 from benchmarks.harness import Figure, epoch_rate, heavy_photos, interleaved
 from benchmarks.rivals import best_stock, stock_measures, usual_transform, warmed
-from nbloader.decode import turbojpeg
+from nbloader.decode import jpeg
 
 
 def decoding_whole(loader):
     def measure():
-        with patch.object(turbojpeg, "library", lambda: None):
+        with patch.object(jpeg, "turbojpeg", lambda: None):
             return epoch_rate(loader)
 
     return measure
@@ -23,7 +23,7 @@ def run():
     for name, transform in {"preset": "train", "own Compose": usual_transform()}.items():
         loader = nbloader.load(folder, transform=transform, cache="off")
         targets[f"{name}, whole decodes"] = 2.0, decoding_whole(loader)
-        if turbojpeg.library():
+        if jpeg.turbojpeg():
             targets[f"{name}, crop-only decodes"] = 2.5, warmed(loader)
     cached = nbloader.load(folder)
     epoch_rate(cached)

@@ -1,4 +1,4 @@
-"""The forms that an image takes between steps: PIL, CHW tensor and HWC array."""
+"""Converts among the forms that an image takes between steps: PIL, CHW tensor and HWC array."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from PIL import Image
 
 
 def chw(array: np.ndarray) -> torch.Tensor:
-    """A view of an HWC array."""
+    """Returns a CHW view of an HWC array."""
     return torch.from_numpy(array.transpose(2, 0, 1))
 
 
 def as_tensor(image: Any) -> torch.Tensor:
-    """CHW, with the values as they are."""
+    """Returns a CHW tensor with the values as they are."""
     if isinstance(image, torch.Tensor):
         return image
     array = np.array(image, order="C")
@@ -21,13 +21,13 @@ def as_tensor(image: Any) -> torch.Tensor:
 
 
 def as_float(image: Any) -> torch.Tensor:
-    """CHW, with `uint8` scaled to [0, 1]."""
+    """Returns a CHW tensor with `uint8` scaled to [0, 1]."""
     tensor = as_tensor(image)
     return tensor.contiguous().float().div_(255) if tensor.dtype == torch.uint8 else tensor
 
 
 def as_array(image: Any) -> np.ndarray:
-    """A copy in HWC."""
+    """Returns a copy as an HWC array."""
     if not isinstance(image, torch.Tensor):
         return np.array(image, order="C")
     plain = image.detach().as_subclass(torch.Tensor)
@@ -37,7 +37,7 @@ def as_array(image: Any) -> np.ndarray:
 
 
 def as_pil(image: Any) -> Image.Image:
-    """Floats are taken to lie in [0, 1]."""
+    """Returns a PIL image, of at most four channels. Floats are taken to lie in [0, 1]."""
     if isinstance(image, Image.Image):
         return image
     tensor = as_tensor(image)
@@ -50,7 +50,7 @@ def as_pil(image: Any) -> Image.Image:
 
 
 def as_rgb(image: Any) -> Any:
-    """Three channels where a step has left one or four. Anything that is not an image passes through."""
+    """Gives three channels where a step has left one or four. What is not an image passes through."""
     if isinstance(image, Image.Image):
         return image if image.mode == "RGB" else image.convert("RGB")
     if isinstance(image, torch.Tensor) and image.ndim == 3 and len(image) == 1:
@@ -59,7 +59,7 @@ def as_rgb(image: Any) -> Any:
 
 
 def size_of(image: Any) -> tuple[int, int] | None:
-    """The width and height."""
+    """Returns the width and height, or None for what is not an image."""
     if isinstance(image, torch.Tensor) and image.ndim >= 2:
         return image.shape[-1], image.shape[-2]
     if isinstance(image, np.ndarray) and image.ndim >= 2:
@@ -68,6 +68,7 @@ def size_of(image: Any) -> tuple[int, int] | None:
 
 
 def describe(image: Any) -> str:
+    """Says what a value is, for a message."""
     if isinstance(image, Image.Image):
         return f"a PIL {image.mode} image of {image.width}×{image.height}"
     if isinstance(image, torch.Tensor | np.ndarray):

@@ -1,19 +1,27 @@
-"""One image file, decoded no further than each use needs."""
+"""One image file, which is decoded no further than each use needs."""
 
+import errno
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from PIL import Image
 
-from nbloader.decode import formats, jpeg
-from nbloader.decode.forms import as_pil, chw
+from nbloader.decode import formats, jpeg, modes
+from nbloader.decode.display import stretch
+from nbloader.decode.formats import StoredFormat, StoredImage
+from nbloader.decode.forms import as_pil, chw, describe
+from nbloader.decode.jpeg import Box
 from nbloader.decode.orientation import UPRIGHT, Orientation
-from nbloader.decode.turbojpeg import Box
-from nbloader.errors import DecodeError
+from nbloader.errors import DecodeError, NbloaderError, NbloaderWarning, TransformError
 from nbloader.options.spec import LoaderSpec
+
+_MACHINE_ERRNOS = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
+_CODEC_BYTES = 64 * 2**20  # more than a codec needs beside the pixels
+_CODEC_BYTES_A_PIXEL = 12
 
 
 @dataclass(frozen=True)
@@ -24,27 +32,38 @@ class DecodeOptions:
     mode: str = "rgb"
     value_range: tuple[float, float] | None = None
     decoder: Callable[[Any], Any] | None = None
+    eight_bit_tiffs: bool = False  # whether the data set's float and 32-bit TIFFs hold levels of 0 to 255
 
     @classmethod
-    def of(cls, spec: LoaderSpec) -> "DecodeOptions":
-        return cls(spec.exact, spec.mode, spec.value_range, spec.decoder)
+    def of(cls, spec: LoaderSpec, eight_bit_tiffs: bool = False) -> "DecodeOptions":
+        return cls(spec.exact, spec.mode, spec.value_range, spec.decoder, eight_bit_tiffs)
 
 
 PLAIN = DecodeOptions()
 
 
 class EncodedImage:
-    """With `keep` set it holds on to what it decodes, and is then an entry of the memory cache."""
+    """An image file's bytes, and the ways to get pixels from them.
+
+    With `keep` set it holds on to what it decodes, and is then an entry of the memory cache. Without it, it
+    holds pixels only between learning its size, which takes decoding for all but JPEG, and their first use.
+    """
 
     def __init__(self, name: str, data: bytes, options: DecodeOptions = PLAIN) -> None:
         self.name = name
         self.data = data
-        self.keep = False
-        self.space: jpeg.Space | None = None  # for what is kept
-        self.fields: dict[str, Any] = {}  # what a written data set stores beside the image
         self.options = options
-        self._known_header: jpeg.Header | None = None
-        self._decoded: dict[int, np.ndarray] = {}  # HWC as stored, by scale
+        self.keep = False
+        self.space: jpeg.Space | None = None  # where the pixels that are kept go
+        self.fields: dict[str, Any] = {}  # what a written data set stores beside the image
+        self._gives_floats = options.mode == "unchanged" or options.value_range is not None
+        self._size: tuple[int, int] | None = None  # None until the header has been read
+        self._orientation = UPRIGHT
+        self._jpeg: jpeg.JpegHeader | None = None
+        self._jpeg_bands = 3
+        # Both hold HWC pixels that are not yet turned or scaled, by the scale at which they were decoded.
+        self._kept: dict[int, np.ndarray] = {}
+        self._unused: dict[int, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EncodedImage, (self.name, self.data, self.options)
@@ -52,88 +71,212 @@ class EncodedImage:
     @property
     def size(self) -> tuple[int, int]:
         """The upright width and height."""
-        header = self._header
-        return header.orientation.size(header.width, header.height)
+        return self._size or self._read_header()
 
     @property
     def orientation(self) -> Orientation:
-        return self._header.orientation
+        """What turns the stored pixels upright."""
+        if self._size is None:
+            self._read_header()
+        return self._orientation
 
     @property
     def is_decoded(self) -> bool:
-        return 1 in self._decoded
+        return 1 in self._kept or 1 in self._unused
 
     @property
     def nbytes(self) -> int:
-        stored = len(self.data) + getattr(self.fields, "nbytes", 0)
-        return stored + sum(pixels.nbytes for pixels in list(self._decoded.values()))
-
-    def upright(self) -> Image.Image | torch.Tensor:
-        """A copy of the whole image: PIL RGB, or a CHW tensor where the file holds floats."""
-        pixels = self.orientation.pixels(chw(self._whole(1)))
-        return pixels.contiguous().clone() if pixels.is_floating_point() else as_pil(pixels)
-
-    def thumbnail(self, side: int) -> Image.Image:
-        """The upright image with its longer side at most `side`. Floats are stretched to show."""
-        pixels = chw(self._whole(self._scale_for(max(self.size) / side)))
-        if pixels.is_floating_point() and not 0 <= pixels.min() <= pixels.max() <= 1:
-            pixels = pixels.nan_to_num(0, 0, 0)
-            pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12)
-        image = as_pil(pixels)
-        image.thumbnail((side, side), Image.Resampling.BILINEAR)
-        return as_pil(self.orientation.pixels(chw(np.array(image))))
+        held = [*self._kept.values(), *self._unused.values()]
+        return len(self.data) + getattr(self.fields, "nbytes", 0) + sum(pixels.nbytes for pixels in held)
 
     def part(self, box: Box, shrink: float = 1) -> np.ndarray:
-        """A box of the pixels as stored, HWC, at up to `shrink` times smaller. Not to be written to."""
-        scale = self._scale_for(shrink)
-        left, top, right, bottom = box if scale == 1 else [(edge + scale // 2) // scale for edge in box]
-        if not self.keep and scale not in self._decoded:
-            pixels = jpeg.decode_part(self.data, self._header, scale, (left, top, right, bottom))
-            if pixels is not None:
-                return pixels
-        return self._whole(scale)[top:bottom, left:right]
+        """Returns a box of the pixels as stored, at up to `shrink` times smaller, not to be written to.
 
-    def _scale_for(self, shrink: float) -> int:
-        if shrink < 2 or not self.data.startswith(jpeg.MAGIC):
-            return 1
-        return next(scale for scale in jpeg.SCALES if scale <= min(shrink, *self.size))
+        They are HWC, and uint8 or float32.
+        """
+        scale = 1 if shrink < 2 else self._scale_for(shrink)
+        left, top, right, bottom = box if scale == 1 else [(edge + scale // 2) // scale for edge in box]
+        whole = self._kept.get(scale)
+        if whole is None:
+            pixels = self._decode_part(scale, (left, top, right, bottom))
+        else:
+            pixels = whole[top:bottom, left:right]
+        return modes.scale_values(pixels, self.options.value_range) if self._gives_floats else pixels
+
+    def upright(self) -> Image.Image | torch.Tensor:
+        """Returns a copy of the whole image: a PIL image in RGB or L, or a CHW tensor of floats."""
+        pixels = chw(self._values(1))
+        pixels = self._orientation.pixels(pixels)
+        if pixels.is_floating_point():
+            return pixels.clone(memory_format=torch.contiguous_format)
+        image = as_pil(pixels)
+        return image.copy() if image.readonly else image  # Pillow shares the memory of a grey array.
+
+    def display(self, side: int) -> tuple[Image.Image, str]:
+        """Returns the upright image in RGB with its longer side at most `side`, and `stretch`'s caption."""
+        levels, caption = stretch(self._values(self._scale_for(max(self.size) / side)))
+        image = as_pil(chw(levels))
+        image.thumbnail((side, side), Image.Resampling.BILINEAR)
+        return as_pil(self._orientation.pixels(chw(np.array(image.convert("RGB"))))), caption
+
+    def thumbnail(self, side: int) -> Image.Image:
+        return self.display(side)[0]
+
+    def read_stored(self) -> StoredImage:
+        """Decodes the file anew, with its own dtype and every band, whatever `mode` and `value_range` say."""
+        try:
+            return self._read(in_full=True)
+        except Exception as error:
+            self._fail(error)
+
+    def stored_pixels(self) -> np.ndarray:
+        """Returns the HWC array of `read_stored`."""
+        return self.read_stored().array()
 
     @property
-    def _header(self) -> jpeg.Header:
-        if self._known_header is None:
+    def stored(self) -> StoredFormat:
+        """How the file stores its pixels. Finding out takes decoding, for all but JPEG."""
+        if self.options.decoder is None and self.data.startswith(jpeg.MAGIC):
             try:
-                self._known_header = self._read_header()
+                return formats.from_pillow(formats.open_image(self.data)).about
             except Exception as error:
-                raise self._failure(error) from None
-        return self._known_header
+                self._fail(error)
+        return self.read_stored().about
 
-    def _read_header(self) -> jpeg.Header:
-        if self.data.startswith(jpeg.MAGIC):
-            return jpeg.read_header(self.data, pillow_only=self.options.exact)
-        # Other formats cannot be decoded in part, so they are decoded now.
-        if self.data.startswith(formats.NPY_MAGIC):
-            pixels, orientation = formats.npy_pixels(self.data), UPRIGHT
-        else:
-            image = formats.open_image(self.data)
-            pixels, orientation = formats.rgb_pixels(image), formats.orientation_of(image)
-        self._decoded[1] = pixels
-        return jpeg.Header(pixels.shape[1], pixels.shape[0], orientation, ordinary=False)
+    def release(self) -> None:
+        """Lets go of the pixels that were decoded only to learn the size."""
+        self._unused.clear()
+
+    def _scale_for(self, shrink: float) -> int:
+        size = self.size
+        if shrink < 2 or self._jpeg is None:
+            return 1
+        most = min(shrink, *size)
+        return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+    def _read_header(self) -> tuple[int, int]:
+        options, header = self.options, None
+        try:
+            if options.decoder is None and self.data.startswith(jpeg.MAGIC):
+                header = jpeg.read_header(self.data, pillow_only=options.exact)
+                bands = 3 if options.mode == "rgb" else 1 if options.mode == "gray" else header.bands
+            if header is not None and bands != 4:
+                self._jpeg, self._jpeg_bands, self._orientation = header, bands, header.orientation
+                width, height = header.width, header.height
+            else:  # Other formats cannot be decoded in part, so they are decoded now.
+                pixels = self._decode_other()
+                (self._kept if self.keep else self._unused)[1] = pixels
+                height, width = pixels.shape[:2]
+        except Exception as error:
+            self._fail(error)
+        self._size = size = (height, width) if self._orientation.transposed else (width, height)
+        return size
+
+    def _decode_part(self, scale: int, box: Box) -> np.ndarray:
+        if self._size is None:
+            self._read_header()
+        if self._jpeg is not None and not self.keep:
+            pixels = jpeg.decode_part(self.data, self._jpeg, scale, box, self._jpeg_bands)
+            if pixels is not None:
+                return pixels
+        left, top, right, bottom = box
+        return self._whole(scale)[top:bottom, left:right]
+
+    def _values(self, scale: int) -> np.ndarray:
+        pixels = self._whole(scale)
+        return modes.scale_values(pixels, self.options.value_range) if self._gives_floats else pixels
 
     def _whole(self, scale: int) -> np.ndarray:
-        header = self._header
-        pixels = self._decoded.get(scale)
+        if self._size is None:
+            self._read_header()
+        pixels = self._kept.get(scale)
+        if pixels is None:
+            pixels = self._unused.pop(scale, None)
         if pixels is None:
             try:
-                pixels = jpeg.decode(self.data, header, scale, self.space if self.keep else None)
+                if self._jpeg is None:
+                    pixels = self._decode_other()
+                else:
+                    space = self.space if self.keep else None
+                    pixels = jpeg.decode(self.data, self._jpeg, scale, space, self._jpeg_bands)
             except Exception as error:
-                raise self._failure(error) from None
-            if self.keep:
-                self._decoded[scale] = pixels
+                self._fail(error)
+        if self.keep:
+            self._kept[scale] = pixels
         return pixels
 
-    def _failure(self, error: Exception) -> DecodeError:
-        cause = str(error).rstrip(".") or type(error).__name__
-        return DecodeError(
-            f"{self.name} does not decode: {cause}. "
-            'Mend or remove it, or pass on_error="skip" to leave such files out.'
+    def _decode_other(self) -> np.ndarray:
+        options = self.options
+        stored = self._read(in_full=self._gives_floats)
+        self._orientation = stored.orientation
+        has_range = options.value_range is not None
+        return modes.select_bands(stored, options.mode, has_range, options.eight_bit_tiffs)
+
+    def _read(self, in_full: bool) -> StoredImage:
+        if self.options.decoder is None:
+            return formats.read(self.data, in_full=in_full)
+        file = io.BytesIO(self.data)
+        file.name = self.name
+        try:
+            image = self.options.decoder(file)
+        except (NameError, ImportError) as error:  # These would fail for every file.
+            raise TransformError(
+                f"The decoder failed on {self.name}: {type(error).__name__}: {error}"
+            ) from error
+        if isinstance(image, Image.Image):
+            image.load()
+            return formats.from_pillow(image)
+        if not isinstance(image, np.ndarray):
+            raise TransformError(
+                f"The decoder gave {describe(image)} for {self.name}. Return a PIL image or an HWC array."
+            )
+        if image.ndim not in (2, 3) or not image.size:
+            raise ValueError(f"the decoder gave {describe(image)}, and an image must be HW or HWC")
+        # The copy is ours to keep, whereas the decoder may fill its own array again.
+        return formats.from_array(np.atleast_3d(np.array(image, order="C")), "decoder")
+
+    def _fail(self, error: Exception) -> NoReturn:
+        raise decode_failure(self.name, self.data, error) from (error if self.options.decoder else None)
+
+
+def decode_failure(name: str, data: bytes, error: Exception) -> Exception:
+    """Returns what to raise for an error in decoding: a DecodeError only where the file is to blame."""
+    if isinstance(error, NbloaderError | NbloaderWarning | ImportError):
+        return error
+    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+        return error
+    if _lacked_memory(data, error):
+        return MemoryError(
+            f"There is not enough memory to decode {name}. Nothing says that the file is broken. Free some "
+            'memory, lower num_workers or batch_size, or pass cache="disk".'
         )
+    cause = str(error).rstrip(".") or type(error).__name__
+    if isinstance(error, modes.NeedsOptionError):
+        return broken_file(f"{name} does not load: {cause}. {error.fix}.", f"{cause}. {error.fix}")
+    advice = 'Mend or remove it, or pass on_error="skip" to leave such files out.'
+    return broken_file(f"{name} does not decode: {cause}. {advice}", cause)
+
+
+def broken_file(message: str, cause: str, kind: type[DecodeError] = DecodeError) -> DecodeError:
+    error = kind(message)
+    error.cause = cause  # type: ignore[attr-defined]
+    return error
+
+
+def _lacked_memory(data: bytes, error: Exception) -> bool:
+    """Codecs report a failed allocation as they do a damaged stream, so the allocation is tried again."""
+    if isinstance(error, MemoryError):
+        return True
+    if not isinstance(error, OSError | RuntimeError):
+        return False
+    if "out of memory" in str(error).lower():
+        return True
+    try:
+        width, height = formats.open_image(data).size
+    except Exception:
+        width = height = 0
+    try:
+        np.empty(_CODEC_BYTES + _CODEC_BYTES_A_PIXEL * width * height, np.uint8)
+    except MemoryError:
+        return True
+    return False

@@ -1,11 +1,14 @@
-"""EXIF orientations, as a transposition followed by flips."""
+"""Turns pixels and boxes upright by an EXIF orientation."""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 
 class Orientation(NamedTuple):
+    """A transposition followed by flips, which together give each of EXIF's eight orientations."""
+
     transposed: bool = False
     mirrored: bool = False  # left to right
     upside_down: bool = False
@@ -18,6 +21,11 @@ class Orientation(NamedTuple):
         pixels = pixels.transpose(1, 2) if self.transposed else pixels
         flipped = [1] * self.upside_down + [2] * self.mirrored
         return pixels.flip(flipped) if flipped else pixels
+
+    def array(self, pixels: np.ndarray) -> np.ndarray:
+        """Returns a turned view of an HW or HWC array."""
+        pixels = pixels.swapaxes(0, 1) if self.transposed else pixels
+        return pixels[:: -1 if self.upside_down else 1, :: -1 if self.mirrored else 1]
 
     def corners(self, corners: torch.Tensor, width: int, height: int) -> torch.Tensor:
         """Turns XYXY boxes, given the size of the image after the turn."""

@@ -1,5 +1,6 @@
 """Every ordinary image comes out upright and in the right colours, on the fast path and on Pillow's."""
 
+import errno
 import io
 import struct
 import sys
@@ -12,7 +13,7 @@ import simplejpeg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps, features
+from PIL import Image, ImageFile, ImageOps, features
 from torchvision.transforms import v2
 
 from nbloader.decode.image import DecodeOptions, EncodedImage
@@ -164,8 +165,13 @@ def jpeg_claiming(width, height):
         (jpeg_claiming(20000, 20000), "250 megapixels"),
         (b"\0\0\0\x18ftypheic" + bytes(64), "pillow-heif"),
         (npy(np.array([{"a": 1}], object)), "allow_pickle"),
-        (npy(np.zeros((5, 5), np.int64)), "int64"),
-        (npy(np.zeros((5, 6, 7), np.uint8)), r"\(5, 6, 7\)"),
+        (npy(np.zeros((5, 5), np.complex64)), "complex64"),
+        (npy(np.zeros((5, 6, 7, 3), np.uint8)), r"\(5, 6, 7, 3\)"),
+        (
+            npy(np.zeros((9, 9), np.uint8)).replace(b"(9, 9), }" + b" " * 14, b"(99999999, 99999999), }"),
+            "truncated",
+        ),
+        (b"II*\0" + bytes(20), ""),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -199,3 +205,84 @@ def test_a_mangled_file_gives_an_image_or_a_decode_error(format, edits):
         assert through(bytes(data), [v2.Resize((8, 8))]).shape == (8, 8, 3)
     except DecodeError as error:
         assert "data/a.jpg" in str(error)
+
+
+def png_with(kind, content, place=33, checksum=None):
+    data, chunk = encoded(flat(), "PNG"), kind + content
+    crc = zlib.crc32(chunk) if checksum is None else checksum
+    return data[:place] + struct.pack(">I", len(content)) + chunk + struct.pack(">I", crc) + data[place:]
+
+
+LARGE = zlib.compress(bytes(2 * 2**20))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        png_with(b"iCCP", b"profile\0\0" + LARGE),
+        png_with(b"zTXt", b"Comment\0\0" + LARGE),
+        png_with(b"zTXt", b"Comment\0\0" + LARGE, place=-12),
+        png_with(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LARGE),
+        png_with(b"iCCP", b"profile\0\0" + zlib.compress(b"x"), checksum=1),
+    ],
+    ids=["profile", "text", "text after the pixels", "XMP", "wrong checksum"],
+)
+def test_a_png_loads_whatever_its_profile_and_text(data):
+    assert (through(data) == ORANGE).all()
+
+
+def failing(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("format", "owner", "name", "error"),
+    [
+        ("JPEG", simplejpeg, "decode_jpeg", MemoryError()),
+        ("JPEG", simplejpeg, "decode_jpeg", ValueError("Insufficient memory (case 4)")),
+        ("PNG", ImageFile.ImageFile, "load", MemoryError()),
+        ("PNG", ImageFile.ImageFile, "load", OSError("out of memory when reading image file")),
+        ("PNG", Image.Image, "getexif", MemoryError()),
+    ],
+)
+def test_a_lack_of_memory_is_never_a_broken_file(format, owner, name, error, monkeypatch):
+    data = encoded(flat(), format)
+    monkeypatch.setattr(owner, name, failing(error))
+    with pytest.raises(MemoryError, match=r"not enough memory to decode a\.jpg"):
+        EncodedImage("a.jpg", data).upright()
+
+
+def test_a_codec_that_fails_while_memory_is_short_is_not_believed(monkeypatch):
+    image = EncodedImage("a.png", encoded(flat(), "PNG"))
+    monkeypatch.setattr(ImageFile.ImageFile, "load", failing(OSError("broken data stream")))
+    with pytest.raises(DecodeError) as raised:
+        image.upright()
+    assert raised.value.cause == "broken data stream"
+    monkeypatch.setattr(np, "empty", failing(MemoryError()))
+    with pytest.raises(MemoryError):
+        image.upright()
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), ImportError("no codec")])
+def test_other_failures_of_the_machine_pass_through(error, monkeypatch):
+    data = encoded(flat(), "PNG")
+    monkeypatch.setattr(ImageFile.ImageFile, "load", failing(error))
+    with pytest.raises(type(error)):
+        EncodedImage("a.png", data).upright()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("use", [EncodedImage.upright, lambda image: image.part((0, 0, 9, 9))])
+def test_only_an_image_that_is_kept_holds_its_pixels_after_a_use(format, use):
+    data = encoded(flat(), format)
+    passing, kept = EncodedImage("a", data), EncodedImage("a", data)
+    kept.keep = True
+    for image in (passing, kept):
+        assert image.size == (40, 30)
+        use(image)
+    kept.keep = False  # A cache that has become full takes nothing more, and loses nothing.
+    assert np.array_equal(use(kept), use(passing))
+    assert (passing.nbytes, kept.nbytes) == (len(data), len(data) + 40 * 30 * 3)

@@ -8,12 +8,12 @@ import pytest
 import simplejpeg
 from PIL import Image
 
-from nbloader.decode import jpeg, turbojpeg
+from nbloader.decode import jpeg
 from nbloader.decode.image import EncodedImage
 from nbloader.errors import DecodeError
 from tests.support.images import encoded
 
-needs_turbojpeg = pytest.mark.skipif(not turbojpeg.library(), reason="libturbojpeg 3 is not installed")
+needs_turbojpeg = pytest.mark.skipif(not jpeg.turbojpeg(), reason="libturbojpeg 3 is not installed")
 KINDS = ["444", "422", "420", "440", "411", "Gray", "progressive", "restarts"]
 
 
