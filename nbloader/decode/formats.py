@@ -7,7 +7,7 @@ text continues the sentence "It does not decode: ".
 import io
 import math
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -94,8 +94,10 @@ def from_pillow(image: Image.Image) -> StoredImage:
         about = StoredFormat(format, image.mode, np.dtype(np.uint8), len(names), names[-1] == "A")
         return StoredImage(image, orientation, about)
     pixels = np.array(image)[:, :, None]
-    if image.mode == "I" and format == "PPM":  # Pillow widens a PGM's 16 bits to 32.
+    if image.mode == "I" and format == "PPM":  # Pillow widens these two from 16 bits to 32.
         pixels = pixels.astype(np.uint16)
+    elif image.mode == "I" and format == "TIFF" and cast(Any, image).tag_v2.get(_TAGS.BitsPerSample) == (16,):
+        pixels = pixels.astype(np.int16)
     stored = from_array(pixels, format, orientation)
     return stored._replace(about=stored.about._replace(mode=image.mode))
 
@@ -224,7 +226,8 @@ def _pillow_reads(image: Any, data: bytes, in_full: bool) -> bool:
     bits, kind = max(tags.get(_TAGS.BitsPerSample, (1,))), tags.get(_TAGS.SampleFormat, (1,))[0]
     has_every_band = tags.get(_TAGS.SamplesPerPixel, 1) == len(image.getbands())
     if image.mode[0] in "IF":
-        is_true = has_every_band and not (bits == 32 and kind == 1)
+        # It takes uint32 for int32, and swaps the bytes of compressed big-endian signed values and floats.
+        is_true = has_every_band and (bits <= 16 if kind == 1 else data.startswith(b"II"))
     else:
         is_true = kind == 1 and (
             (has_every_band and bits <= 8) or (not in_full and len(image.getbands()) > 2)
