@@ -1,10 +1,10 @@
 """Progress of slow work: a bar by default, or whatever listens on this thread, such as a widget."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
-#: Gets (what is being done, count so far, total). It cancels the work by raising.
+#: A listener gets (what is being done, count so far, total). It cancels the work by raising.
 Listener = Callable[[str, int, int | None], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
@@ -40,9 +40,27 @@ def progress(doing: str, total: int | None = None, unit: str = "files") -> Itera
     yield advance
 
 
+@contextmanager
+def wait_notice() -> Iterator[Callable[[str], None]]:
+    """Gives a function to call, again and again, with the reason why this thread still waits."""
+    listener, bar = _listener.get(), None
+
+    def notify(reason: str) -> None:
+        nonlocal bar
+        if listener:
+            listener(reason, 0, None)
+        elif bar is not None:
+            bar.set_description_str(reason)
+        elif bar_type := _bar_type():
+            bar = stack.enter_context(bar_type(desc=reason, bar_format="{desc}", leave=False))
+
+    with ExitStack() as stack:
+        yield notify
+
+
 def _bar_type() -> type | None:
     try:
         from tqdm.auto import tqdm
-    except ImportError:  # a local loader runs with torch, torchvision, NumPy and Pillow alone
+    except ImportError:  # A local loader runs with torch, torchvision, NumPy and Pillow alone.
         return None
     return tqdm

@@ -1,13 +1,18 @@
-"""What the whole process shares: thread pools, the memory budget, and one hook each for exit and fork."""
+"""What the whole process shares: thread pools, the memory budget, and the hooks for exit, fork and Ctrl-C."""
 
+import _thread
 import atexit
+import ctypes
 import os
+import signal
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -20,47 +25,119 @@ T = TypeVar("T")
 #: Every wait wakes this often, to notice an interrupt or the end of its pass.
 POLL_SECONDS = 0.1
 
-# Exit and fork
+# Exit, fork and interrupts
 
-_exit_handlers: list[Callable[[], object]] = []
-_fork_handlers: list[dict[str, Callable[[], object]]] = []
-_pid = os.getpid()
+_exit_handlers = ExitStack()
+atexit.register(_exit_handlers.close)
 
 
 def at_exit(handler: Callable[[], object]) -> None:
     """Has the handler called while the interpreter is still whole. Later ones are called first."""
-    _exit_handlers.append(handler)
+    _exit_handlers.callback(handler)
 
 
 def around_fork(**handlers: Callable[[], object]) -> None:
-    """Takes the keywords of `os.register_at_fork`, and keeps its order."""
-    _fork_handlers.append(handlers)
+    """Takes the keywords of `os.register_at_fork`.
+
+    Each call registers anew, so `before` runs ahead of the handlers of every library imported until now.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
 
 
-def _exit() -> None:
-    while _exit_handlers:
-        _exit_handlers.pop()()
-
-
-def _fork(moment: str) -> None:
+def _note_pid() -> None:
     global _pid
     _pid = os.getpid()
-    for handlers in _fork_handlers[:: -1 if moment == "before" else 1]:
-        if moment in handlers:
-            handlers[moment]()
 
 
-atexit.register(_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _fork("before"),
-        after_in_parent=lambda: _fork("after_in_parent"),
-        after_in_child=lambda: _fork("after_in_child"),
-    )
+_pid = os.getpid()
+around_fork(after_in_child=_note_pid)
+
+
+class _ExitGuard:
+    """Keeps a thread that is in native code from coming back into an interpreter that is ending.
+
+    Before Python 3.14, a daemon thread that asks for the GIL by then is ended with `pthread_exit`. glibc
+    does that by unwinding its stack, and the connector's Rust or torch's C++ on that stack aborts the
+    process. Nothing can break off a slow read, so waiting for it only moves the edge. Instead the thread
+    gets a clean-up handler that never returns, and it sleeps there until the process is gone, as it would
+    in Python 3.14. Other C libraries do not unwind, and need none.
+    """
+
+    _ROOM = 256  # more than a pthread_mutex_t or a clean-up record takes anywhere
+
+    def __init__(self) -> None:
+        self._libc: Any = None
+        with suppress(AttributeError, OSError, TypeError):
+            libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
+            libc.gnu_get_libc_version()
+            libc.calloc.restype = ctypes.c_void_p
+            self._push, self._pop = libc._pthread_cleanup_push, libc._pthread_cleanup_pop
+            self._libc = libc
+            self._held_for_ever = self._allocate()
+            libc.pthread_mutex_lock(self._held_for_ever)
+
+    def _allocate(self) -> ctypes.c_void_p:
+        """Returns memory that the interpreter does not free as it ends."""
+        return ctypes.c_void_p(self._libc.calloc(ctypes.c_size_t(1), ctypes.c_size_t(self._ROOM)))
+
+    def run(self, work: Callable[[], T]) -> T:
+        if self._libc is None:
+            return work()
+        # glibc runs a handler whose record lies off the thread's stack before it unwinds the first frame.
+        record = self._allocate()
+        self._push(record, self._libc.pthread_mutex_lock, self._held_for_ever)
+        try:
+            return work()
+        finally:
+            self._pop(record, 0)
+            self._libc.free(record)
+
+
+#: Calls a function on a daemon thread, such that the process may end while that is in native code.
+#: A `longjmp`, as libjpeg makes at an error, ends the guard, so a long loop should guard each round.
+guarded_at_exit = _ExitGuard().run
+
+_RESEND_SECONDS = 0.02
+
+
+def _keep_interrupt(previous_hook: Callable[[Any], object], unraisable: Any) -> None:
+    """Sends Ctrl-C again where it has landed in a finalizer, a weak reference's callback or a fork handler.
+
+    Python drops any exception there, whether the code is ours, tqdm's or torch's, and the loop would run on.
+    """
+    main = threading.main_thread()
+    if unraisable.exc_type is KeyboardInterrupt and threading.get_ident() == main.ident and main.is_alive():
+        with suppress(RuntimeError):
+            _thread.start_new_thread(_interrupt_soon, (main.ident,))  # It takes no lock that may be held.
+            return
+    previous_hook(unraisable)
+
+
+def _interrupt_soon(thread: int) -> None:
+    time.sleep(_RESEND_SECONDS)  # Sent at once, it would land in the hook or in the next finalizer.
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(thread, signal.SIGINT)
+    else:
+        _thread.interrupt_main()
+
+
+sys.unraisablehook = partial(_keep_interrupt, sys.unraisablehook)
+
+
+# State
+
+_seen: dict[Hashable, object] = {}
+
+
+def is_first_time(event: Hashable) -> bool:
+    """Returns True once for each event in this process and those that are forked from it later."""
+    mark = object()
+    return _seen.setdefault(event, mark) is mark
 
 
 class PerProcess(Generic[T]):
-    """A value made on first use in each process: threads, locks and sockets survive no fork or pickle."""
+    """Makes a value on first use in each process: threads, locks and sockets survive no fork or pickle."""
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -96,7 +173,7 @@ class ThreadPool:
         self._threads = self._idle = 0
 
     def run(self, job: Callable[[], object]) -> None:
-        """The job must not raise."""
+        """Queues a job, which must not raise."""
         self._jobs.put(job)
         self._keep_one_idle()
 
@@ -123,7 +200,7 @@ class ThreadPool:
             return
         try:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
-        except RuntimeError:  # the system has no more threads, or the interpreter is ending
+        except RuntimeError:  # The system has no more threads, or the interpreter is ending.
             if not self._threads:
                 raise
 
@@ -152,8 +229,22 @@ class ThreadPool:
             return False
         if not self._jobs.empty():
             self._keep_one_idle()
-        job()
+        guarded_at_exit(job)
         return True
+
+
+_pools: PerProcess[dict[str, ThreadPool]] = PerProcess(dict)
+
+
+def shared_pool(name: str, width: int) -> ThreadPool:
+    """Returns this process's pool of that name. It has threads only while it has work."""
+    pools = _pools.get()
+    return pools.get(name) or pools.setdefault(name, ThreadPool(name, width))
+
+
+def io_pool() -> ThreadPool:
+    """Returns the pool for short waits on a disk. A job in it must never wait for another one."""
+    return shared_pool("io", 32)
 
 
 def result_of(future: Future[T]) -> T:
@@ -190,7 +281,7 @@ def start_threads(work: Callable[[], None], count: int, started: list[threading.
         torch.get_num_threads()  # takes the default now, or it would be taken later, over ours
         torch.set_num_threads(1)
         ready.release()
-        work()
+        guarded_at_exit(work)
 
     with _changing_default, one_torch_thread():
         for _ in range(count):

@@ -13,11 +13,26 @@ _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _OBJECT_HOST = re.compile(r"(?:(?P<bucket>.+)\.)?s3(?:express)?(?:[.-][\w-]+)*\.amazonaws\.com(?:\.cn)?")
 _CONSOLE_HOST = re.compile(r"(?:.+\.)?console\.(?:aws\.amazon\.com|amazonaws\.cn|amazonaws-us-gov\.com)")
 _CONSOLE_PATH = re.compile(r"/s3/(?:buckets|object)/(?P<path>.+)")
+_ACCESS_POINT_ARN = re.compile(
+    r"(?:s3[an]?:/+)?arn:aws[\w-]*:s3[\w-]*:[\w-]*:\d+:(accesspoint|outpost)[/:]", re.I
+)
+_ACCESS_POINT_HOST = re.compile(
+    r".+\.(s3-accesspoint|s3-object-lambda|s3-outposts|accesspoint\.(s3-global|vpce-))[\w.-]*\.amazonaws\.com(\.cn)?"
+)
+_PRIVATE_HOST = re.compile(
+    r"(?:(?:(?P<bucket>.+)\.)?bucket\.)?(?P<server>vpce-[\w.-]+\.vpce\.amazonaws\.com(?:\.cn)?)"
+)
+_USE_ALIAS = (
+    "The source names an S3 access point. Write s3://ALIAS/prefix with its alias, which the S3 console shows "
+    "and which ends in -s3alias, or name the bucket itself."
+)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
 
 
 def normalize_source(text: str) -> str:
     text = text.strip()
+    if _ACCESS_POINT_ARN.match(text):
+        raise SourceError(_USE_ALIAS)
     if match := _S3_URI.fullmatch(text):
         return _s3_uri(match["path"])
     scheme = scheme_of(text)
@@ -33,13 +48,13 @@ def normalize_source(text: str) -> str:
 
 
 def scheme_of(text: str) -> str:
-    """Empty for a local path."""
+    """Returns the scheme in lower case, or nothing for a local path."""
     match = _SCHEME.match(text)
     return match[1].lower() if match else ""
 
 
 def split_bucket(uri: str) -> tuple[str, str]:
-    """The bucket and the key or prefix of a normalised S3 URI."""
+    """Returns the bucket and the key or prefix of a normalised S3 URI."""
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     return bucket, key
 
@@ -58,7 +73,7 @@ def _s3_uri(path: str) -> str:
 
 
 def _path_in_url(text: str) -> str:
-    """bucket/prefix, from an object URL or the address of a page of the S3 console."""
+    """Returns bucket/prefix, from an object URL or the address of a page of the S3 console."""
     try:
         url = urlsplit(text)
     except ValueError:
@@ -67,6 +82,15 @@ def _path_in_url(text: str) -> str:
     if _CONSOLE_HOST.fullmatch(host) and (match := _CONSOLE_PATH.fullmatch(url.path)):
         prefix = parse_qs(url.query).get("prefix", [""])[0]
         return f"{unquote(match['path']).rstrip('/')}/{prefix}"
+    if _ACCESS_POINT_HOST.fullmatch(host) or (
+        _CONSOLE_HOST.fullmatch(host) and url.path.startswith("/s3/ap/")
+    ):
+        raise SourceError(_USE_ALIAS)
+    if match := _PRIVATE_HOST.fullmatch(host):
+        path = f"{match['bucket'] or ''}{unquote_plus(url.path)}".strip("/") or "bucket/prefix"
+        raise SourceError(
+            f'{host} is a VPC endpoint. Write s3://{path}, with endpoint="https://bucket.{match["server"]}".'
+        )
     if match := _OBJECT_HOST.fullmatch(host):
         return f"{match['bucket'] or ''}{unquote_plus(url.path)}".lstrip("/")
     # Only the host is repeated: the rest of a URL may hold a password or a signature.

@@ -1,18 +1,29 @@
-"""What every storage back end offers."""
+"""A store lists, reads and writes the objects below one root. Wrappers add retries and caches."""
 
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.resources import result_of
 from nbloader.storage.listing import Listing, ObjectRef
 
+T = TypeVar("T")
+
+PAGE_NAMES = 1000
+LIST_AGAIN = "Load the data set again, with refresh=True."
+#: A large object is read in pieces of this size, which is a whole number of the disk cache's blocks.
+PIECE_BYTES = 8 * 2**20
+_PIECES_AHEAD = 4
+
 
 @dataclass
 class ReadStats:
-    """Running totals for one store in this process."""
+    """Keeps the running totals of one store in this process. A store's wrappers share them."""
 
     reads: int = 0  # objects handed out, from anywhere
     cache_hits: int = 0
@@ -20,20 +31,74 @@ class ReadStats:
     seconds: float = 0.0  # summed over reads, which overlap
 
 
-PAGE_NAMES = 1000
-LIST_AGAIN = "Load the data set again, with refresh=True."
-
-
 class Page(NamedTuple):
-    """Some of the names directly below a source."""
+    """Holds some of the names directly below a root."""
 
     folders: list[str]
     files: list[str]
     next_cursor: str | None
 
 
+class Connection:
+    """Stands for what the stores of one server share in a process. This one needs no setting up."""
+
+    def open(self) -> None:
+        """Gets ready for a request. The time that this takes is not counted against the server."""
+
+    def close(self) -> None:
+        """Lets go of threads and sockets, as nothing has been asked for a while. It may be opened again."""
+
+
+class ReadMonitor:
+    """Hears how a read goes, and tells it whether to go on. This one is for a read that nobody watches."""
+
+    failures = 0
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the read was cancelled, or another attempt has ended it."""
+        return False
+
+    @property
+    def is_line_fast(self) -> bool:
+        """Whether reads are known to end long before any timeout."""
+        return False
+
+    def note_progress(self) -> None:
+        """Hears that bytes have come."""
+
+    def note_fault(self) -> None:
+        """Hears of a fault that the attempt got round by itself."""
+
+
+class RequestGroup:
+    """Runs the many requests of one listing. This one runs each at once, and tries none again."""
+
+    def __init__(self) -> None:
+        self._done: SimpleQueue[Future[Any]] = SimpleQueue()
+
+    def start(self, request: Callable[[], T]) -> Future[T]:
+        future = future_of(request)
+        self._done.put(future)
+        return future
+
+    def next_done(self) -> Future[Any]:
+        """Waits until one more of the started requests has ended, and returns it."""
+        return self._done.get()
+
+    def call(self, request: Callable[[], T]) -> T:
+        """Runs one request to its end. Any others that end meanwhile are passed over."""
+        future = self.start(request)
+        while self.next_done() is not future:
+            pass
+        return future.result()
+
+
+_NO_CONNECTION = Connection()
+
+
 class Store(ABC):
-    """A folder or a prefix. Stores are thread-safe, and may be pickled and forked."""
+    """Gives the objects in a folder or below a prefix. It is thread-safe, and survives pickle and fork."""
 
     root: str  # an absolute path or s3://bucket/prefix, with no trailing slash
     stats: ReadStats
@@ -43,26 +108,60 @@ class Store(ABC):
     def is_slow(self) -> bool:
         """Whether reads mostly wait, so that it pays to `fetch` many ahead."""
 
-    @abstractmethod
-    def list(self) -> Listing:
-        """Every object below the root, in order of key. A missing or empty source is a SourceError."""
+    @property
+    def identity(self) -> str:
+        """The root and its server, which name what is kept on disk for this store."""
+        return self.root
 
     @abstractmethod
-    def browse(self, cursor: str | None = None) -> Page: ...
+    def list(self) -> Listing:
+        """Returns every object below the root, in order of key. A missing or empty root is a SourceError."""
+
+    @abstractmethod
+    def browse(self, cursor: str | None = None) -> Page:
+        """Returns some of the names directly below the root. A page is empty only if it is the last."""
 
     @abstractmethod
     def stat(self, key: str) -> ObjectRef | None: ...
 
     @abstractmethod
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        """Starts a read and returns at once. It ends in the bytes or a ReadError, unless cancelled."""
+        """Starts a read and returns at once. It ends in the bytes or a ReadError, unless it is cancelled."""
 
     def read(self, ref: ObjectRef) -> bytes:
         return result_of(self.fetch(ref))
 
+    def peek(self, ref: ObjectRef) -> Future[bytes]:
+        """Starts a read that is not of a sample, and so never makes a cache download the whole object."""
+        return self.fetch(ref)
+
+    def stream(self, ref: ObjectRef) -> Generator[bytes, None, None]:
+        """Yields a whole object in large pieces, which are read ahead. A cache keeps it if it fits."""
+        ahead: deque[Future[bytes]] = deque()
+        try:
+            for start in range(0, ref.size, PIECE_BYTES):
+                ahead.append(self.peek(ref._replace(span=(start, min(start + PIECE_BYTES, ref.size)))))
+                if len(ahead) == _PIECES_AHEAD:
+                    yield result_of(ahead.popleft())
+            while ahead:
+                yield result_of(ahead.popleft())
+        finally:
+            for future in ahead:
+                future.cancel()
+
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
-        """Readers see the whole object or none of it."""
+        """Writes an object. Readers see the whole of it or none."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes an object unless its key is taken, and returns whether it did.
+
+        This default looks first and then writes, so two processes can both win. A folder and S3 do better.
+        """
+        if self.stat(key):
+            return False
+        self.write(key, data)
+        return True
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
@@ -71,16 +170,89 @@ class Store(ABC):
         return f"{self.root}/{key}"
 
     def suggest(self, name: str) -> str:
-        """A sentence, with a leading space, that names the file nearest to a missing one; or nothing."""
+        """Returns a sentence, with a leading space, that names the file nearest to a missing one, if any."""
         try:
             return did_you_mean(name, self.browse().files)
         except SourceError:
             return ""
 
     def cache_has_room(self, size: int) -> bool:
-        """Whether the disk cache would take this many more bytes."""
+        """Returns whether the disk cache would take this many more bytes."""
         return False
 
     def describe_cache(self) -> str | None:
-        """Where this store's disk cache is and how large, for the card."""
+        """Says where this store's disk cache is and how large, for the card."""
         return None
+
+    # RetryingStore uses the next three. They have defaults, so that it can wrap any store.
+
+    @property
+    def connection(self) -> Connection:
+        return _NO_CONNECTION
+
+    def reader(self, ref: ObjectRef) -> Callable[[ReadMonitor], bytes]:
+        """Returns a function that makes one attempt at a read. Several calls may run side by side."""
+        return lambda _: self.read(ref)
+
+    def list_with(self, requests: RequestGroup) -> Listing:
+        """Lists as `list` does, but lets the group run each request."""
+        return requests.call(self.list)
+
+
+class StoreWrapper(Store):
+    """Passes everything on to the store inside it. A wrapper overrides what it changes."""
+
+    def __init__(self, inner: Store) -> None:
+        self.inner = inner
+        self.root, self.stats = inner.root, inner.stats
+
+    @property
+    def is_slow(self) -> bool:
+        return self.inner.is_slow
+
+    @property
+    def identity(self) -> str:
+        return self.inner.identity
+
+    def list(self) -> Listing:
+        return self.inner.list()
+
+    def browse(self, cursor: str | None = None) -> Page:
+        return self.inner.browse(cursor)
+
+    def stat(self, key: str) -> ObjectRef | None:
+        return self.inner.stat(key)
+
+    def fetch(self, ref: ObjectRef) -> Future[bytes]:
+        return self.inner.fetch(ref)
+
+    def peek(self, ref: ObjectRef) -> Future[bytes]:
+        return self.inner.peek(ref)
+
+    def stream(self, ref: ObjectRef) -> Generator[bytes, None, None]:
+        return self.inner.stream(ref)
+
+    def write(self, key: str, data: bytes) -> None:
+        self.inner.write(key, data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self.inner.create(key, data)
+
+    def delete(self, key: str) -> None:
+        self.inner.delete(key)
+
+    def cache_has_room(self, size: int) -> bool:
+        return self.inner.cache_has_room(size)
+
+    def describe_cache(self) -> str | None:
+        return self.inner.describe_cache()
+
+
+def future_of(function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Calls a function now, and returns its result or its error as a future."""
+    future: Future[T] = Future()
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future

@@ -11,10 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbloader.errors import NbloaderWarning
-from nbloader.storage.cache import entries, folder, quota
+from nbloader.storage.cache import folder, objects, quota
 from nbloader.storage.cache.objects import DiskCache
 from nbloader.storage.listing import ObjectRef
-from nbloader.storage.s3 import spans
 from tests.support.made_up_s3 import MadeUpS3
 from tests.support.stores import read_all, refs_of, store_at, wait_for
 
@@ -187,19 +186,20 @@ def test_a_disk_that_takes_nothing_gives_one_warning(server, cache_dir, monkeypa
     assert not entries_in(cache_dir)
 
 
-@given(st.integers(0, 3 * entries.BLOCK + 1) | st.sampled_from([entries.BLOCK, 2 * entries.BLOCK]), st.data())
+@given(st.integers(0, 3 * objects.BLOCK + 1) | st.sampled_from([objects.BLOCK, 2 * objects.BLOCK]), st.data())
 def test_any_span_of_an_entry(tmp_path_factory, size, data):
     start, stop = sorted(data.draw(st.integers(0, size)) for _ in range(2))
     content, path = random.Random(size).randbytes(size), str(tmp_path_factory.mktemp("entry") / "entry")
-    entries.write_entry(path, content)
-    assert entries.read_entry(path, ObjectRef("", size, b"")) == content
-    assert entries.read_entry(path, ObjectRef("", size, b"", (start, stop))) == content[start:stop]
+    objects.write_entry(path, content)
+    assert objects.read_entry(path, ObjectRef("", size, b"")) == content
+    assert objects.read_entry(path, ObjectRef("", size, b"", (start, stop))) == content[start:stop]
 
 
 class TestSpans:
     @pytest.fixture(autouse=True)
     def _shards(self, server, monkeypatch):
-        monkeypatch.setattr(spans, "PIECE", 2 * entries.BLOCK)
+        monkeypatch.setattr("nbloader.storage.store.PIECE_BYTES", 2 * objects.BLOCK)
+        monkeypatch.setattr("nbloader.storage.cache.store._PREVIEW_BYTES", 8 * objects.BLOCK)
         server.objects = {f"{number}.tar": os.urandom(500_000) for number in range(2)}
         server.keys = sorted(server.objects)
 

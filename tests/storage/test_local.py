@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from nbloader.errors import NbloaderWarning, ReadError, SourceError
-from nbloader.storage import mounts
+from nbloader.storage import local
 from tests.support.images import write_files
 from tests.support.stores import files_in, read_all, refs_of, store_at
 
@@ -94,7 +94,7 @@ def test_a_network_file_system_is_slow_and_gives_the_same(root, tmp_path, monkey
     device = root.stat().st_dev
     table = tmp_path / "mountinfo"
     table.write_text(f"36 35 {os.major(device)}:{os.minor(device)} / /data rw shared:1 - nfs4 efs:/ rw\n")
-    monkeypatch.setattr(mounts, "_MOUNTS", table)
+    monkeypatch.setattr(local, "_MOUNTS", table)
     assert store_at(root).is_slow
     assert list(read_all(store_at(root)).items()) == sorted(FILES.items())
 

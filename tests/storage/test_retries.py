@@ -4,10 +4,10 @@ import time
 import pytest
 
 from nbloader.errors import ReadError, SourceError
-from nbloader.storage.s3.pace import Pace
+from nbloader.storage.retrying import ConcurrencyLimiter
 from tests.support.fault_proxy import FAULTS, FaultProxy
 from tests.support.made_up_s3 import MadeUpS3
-from tests.support.stores import files_in, read_all, refs_of, store_at, wait_for
+from tests.support.stores import files_in, read_all, refs_of, scheduler_of, store_at, wait_for
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -70,7 +70,7 @@ def test_cancelled_reads_are_not_sent_or_retried(proxy, pets_in_s3):
     futures = [store.fetch(refs[0]) for _ in range(2000)]
     assert all(future.cancel() for future in reversed(futures))
     assert store.read(refs[-1])
-    wait_for(lambda: not store._live.bucket.dispatcher._watched)
+    wait_for(lambda: not scheduler_of(store).in_flight)
     assert proxy.gets < 200
 
 
@@ -90,27 +90,27 @@ def test_a_busy_server_gets_fewer_reads_at_once():
     with MadeUpS3(objects) as server, FaultProxy(server.endpoint, delay=0.03, capacity=4) as proxy:
         store = store_at("s3://bucket", endpoint=proxy.endpoint, cache="off")
         assert read_all(store) == objects
-        assert store._live.bucket.dispatcher.pace.limit < 24
+        assert scheduler_of(store).limiter.limit < 24
 
 
 def test_after_an_outage_few_reads_start_at_once(proxy, pets_in_s3):
     store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off", read_timeout=1)
     first, *_ = refs_of(store)
-    pace = store._live.bucket.dispatcher.pace
-    pace.limit = 256
+    limiter = scheduler_of(store).limiter
+    limiter.limit = 256
     proxy.die()
     with pytest.raises(ReadError):
         store.read(first)
-    assert pace.limit <= 32
+    assert limiter.limit <= 32
 
 
 def test_reads_in_flight_follow_the_latency():
     def limit_after(*latencies):
-        pace = Pace()
+        limiter = ConcurrencyLimiter()
         for seconds in latencies:
             for _ in range(300):
-                pace.note_answer(seconds)
-        return pace.limit
+                limiter.note_answer(seconds)
+        return limiter.limit
 
     assert limit_after(0.002) == 32
     assert limit_after(0.15) >= 100

@@ -86,7 +86,7 @@ def test_the_endpoint_comes_from_the_environment_or_a_profile(monkeypatch, tmp_p
         monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
         monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
         monkeypatch.delenv("AWS_ENDPOINT_URL")
-        assert store_at("s3://bucket")._live.bucket.client.endpoint == second.endpoint
+        assert store_at("s3://bucket").identity == f"{second.endpoint} s3://bucket"
         assert read_all(store_at("s3://bucket")) == {"a": b"2"}
         assert read_all(store) == {"a": b"1"}
 

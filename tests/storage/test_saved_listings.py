@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,10 +60,12 @@ class TestASlowListing:
         whole = path.read_bytes()
         cuts = [whole[:length] for length in (0, 10, len(whole) // 2)]
         flips = [whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :] for at in range(0, len(whole), 13)]
-        saved = listings.SavedListing(f"{server.endpoint} s3://bucket", None, refresh=False)
+        source = SimpleNamespace(root="", stats=None, identity=f"{server.endpoint} s3://bucket")
+        source.list = lambda: listings.Listing.of(right)
+        saved = listings.SavedListingStore(source, None, refresh=False)
         for damaged in cuts + flips:
             path.write_bytes(damaged)
-            listing = saved.or_else(lambda: listings.Listing.of(right))
+            listing = saved.list()
             assert [listing.ref(row) for row in range(len(listing))] == right
 
     def test_of_a_folder_is_forgotten_at_a_write(self, tmp_path):
@@ -75,9 +78,11 @@ class TestASlowListing:
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_the_ranks_of_a_launch_list_once(server, monkeypatch, no_hedges):
     def rank():
+        together.wait()
         listing = listed(server, refresh=True)
         os._exit(0 if len(listing) == 2 and listing.saved_at is None else 1)
 
+    together, server.delay = multiprocessing.get_context("fork").Barrier(3), 0.5
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     for launch in (1, 2):
         monkeypatch.setenv("MASTER_PORT", str(launch))

@@ -39,6 +39,7 @@ class FaultProxy:
         self.upstream = urlsplit(upstream_endpoint)
         self.delay, self.fault_share, self.faults, self.capacity = delay, fault_share, faults, capacity
         self.requests = self.gets = 0  # all of them, and those for an object's bytes
+        self.bytes_sent = 0  # of the server's answers
         self.waiting = self.most_waiting = 0  # requests in their delay
         self.injected = Counter()
         self.clients = set()
@@ -206,6 +207,7 @@ class _Server(asyncio.BufferedProtocol):
         data, transport = bytes(self.client.proxy.buffer[:count]), self.client.transport
         if transport.is_closing():
             return
+        self.client.proxy.bytes_sent += count
         if self.client.fault != "half" or data.startswith(b"HTTP/1.1 100"):
             transport.write(data)
             return

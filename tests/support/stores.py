@@ -10,6 +10,12 @@ def store_at(source, **options):
     return open_store(str(source), LoaderSpec.of(source, options))
 
 
+def scheduler_of(store):
+    while not hasattr(store, "scheduler"):
+        store = store.inner
+    return store.scheduler
+
+
 def refs_of(store):
     listing = store.list()
     return [listing.ref(row) for row in range(len(listing))]

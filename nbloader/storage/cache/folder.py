@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -15,7 +16,7 @@ _USER = os.getuid() if hasattr(os, "getuid") else 0
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    """Makes nothing."""
+    """Returns the cache's folder, and does not make it."""
     return Path(os.path.abspath(os.path.expanduser(cache_dir or _usual_place())), f"nbloader-{_USER}")
 
 
@@ -44,6 +45,16 @@ def make_inside(folder: Path, inner: Path) -> None:
     inner.mkdir(parents=True, exist_ok=True)
 
 
+def free_bytes(folder: Path) -> int:
+    """Returns the free space of the disk on which a folder lies, or would lie."""
+    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if os.path.exists(each))).free
+
+
+def free_room(folder: Path) -> int:
+    """Returns the bytes that may still be written to a folder, which need not exist."""
+    return max(free_bytes(folder) - KEEP_FREE, 0)
+
+
 def name_for(text: str, salt: bytes = b"") -> str:
-    """A file name. A key is any text, so no path is ever made from one."""
+    """Returns a file name for a text. A key is any text, so no path is ever made from one."""
     return hashlib.blake2b(salt + text.encode(errors="surrogateescape"), digest_size=16).hexdigest()

@@ -1,33 +1,47 @@
-"""Objects' bytes on disk. An entry is named after a key, a size and a version, so it is never stale."""
+"""Objects' bytes on disk. An entry is named after a key, a size and a version, so it is never stale.
+
+An entry's file holds the object's bytes, then a checksum for each block, so that a part can be trusted.
+"""
 
 import os
 import time
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nbloader.errors import warn
-from nbloader.storage.cache.entries import checksums, entry_size, read_entry, write_entry
-from nbloader.storage.cache.folder import cache_folder, make_inside, name_for, require_private
-from nbloader.storage.cache.quota import JANITOR, LEDGER, Quota, on_disk
+from nbloader.formatting import byte_size
+from nbloader.resources import io_pool, is_first_time
+from nbloader.storage.cache.folder import (
+    KEEP_FREE,
+    cache_folder,
+    free_room,
+    make_inside,
+    name_for,
+    require_private,
+)
+from nbloader.storage.cache.quota import LEDGER, Quota, on_disk
 from nbloader.storage.listing import Listing, ObjectRef
+from nbloader.storage.local import BINARY, read_part
 
-_REST_SECONDS = 60.0
+BLOCK = 128 * 1024
+_SUM_BYTES = 4
+_PAUSE_SECONDS = 60.0
+_LOOK_AGAIN_SECONDS = 5.0
+_NEARLY_FULL = 16_000_000
 _LISTED = "listed"
-
-_warned: dict[Path, object] = {}
 
 
 class DiskCache:
-    """The entries of one source, for one process. A fault of the disk costs speed and nothing else."""
+    """Keeps the entries of one source, for one process. A fault of the disk costs speed and nothing else."""
 
     def __init__(self, source: str, cache_dir: str | None, limit: int | None) -> None:
         self._root = cache_folder(cache_dir)
         self._folder = self._root / "objects" / name_for(source)
         self._prefix = os.path.join(self._folder, "")
         self._quota = Quota(self._root, self._folder, limit)
-        self._resting_until = 0.0
+        self._paused_until = self._next_look = 0.0
         self._is_trusted = False
 
     def get(self, ref: ObjectRef) -> bytes | None:
@@ -51,53 +65,82 @@ class DiskCache:
         try:
             try:
                 write_entry(path, data)
-            except FileNotFoundError:  # the cache was cleared
+            except FileNotFoundError:  # The cache was cleared.
                 make_inside(self._root, self._folder)
                 write_entry(path, data)
         except FileExistsError:
             self._quota.give_back(entry_size(ref.size))
         except OSError as error:
             self._discard(path, ref)
-            self._rest(error)
+            self._pause(error)
 
-    def put_pieces(self, ref: ObjectRef, pieces: Iterable[bytes]) -> None:
-        """Writes a large object as it comes, in whole blocks. Of several processes, only one takes it."""
+    @contextmanager
+    def writing(self, ref: ObjectRef) -> Iterator[Callable[[bytes], None] | None]:
+        """Gives a function that takes a large object in order, in whole blocks, or None if it is not wanted.
+
+        Of several processes only one takes an object, and the others wait here until it has.
+        """
         from filelock import FileLock
 
         path = self._prefix + _name_of(ref)
-        unfinished = f"{path}.part"
-        try:
-            make_inside(self._root, self._folder)
-            with FileLock(f"{path}.lock", timeout=_REST_SECONDS):
-                self._discard(unfinished, ref)  # left by a kill
-                if os.path.exists(path) or not self._take_room(ref):
-                    return
-                try:
-                    with open(unfinished, "wb") as file:
-                        sums = []
-                        for piece in pieces:
-                            file.write(piece)
-                            sums.append(checksums(piece))
-                        file.writelines(sums)
+        unfinished, sums, written = f"{path}.part", [], 0
+
+        def add(piece: bytes) -> None:
+            nonlocal written
+            if file.closed:
+                return
+            try:
+                file.write(piece)
+                sums.append(checksums(piece))
+                written += len(piece)
+                if written == ref.size:
+                    file.writelines(sums)
+                    file.close()
                     os.replace(unfinished, path)
-                finally:
-                    self._discard(unfinished, ref)
-        except TimeoutError:  # the process that has it is stuck, or on a slow line
-            self._resting_until = time.monotonic() + _REST_SECONDS
-        except OSError as error:
-            self._rest(error)
+            except OSError as error:
+                close()
+                self._pause(error)
+
+        def close() -> None:
+            with suppress(OSError):
+                file.close()
+            self._discard(unfinished, ref)
+
+        with ExitStack() as stack:
+            writer = None
+            try:
+                if not os.path.exists(path) and self.wants(ref.size):
+                    make_inside(self._root, self._folder)
+                    # A generator that holds the lock may be closed on another thread.
+                    stack.enter_context(FileLock(f"{path}.lock", timeout=_PAUSE_SECONDS, thread_local=False))
+                    self._discard(unfinished, ref)  # A kill has left it.
+                    if not os.path.exists(path) and self._take_room(ref):
+                        file = open(unfinished, "wb")  # noqa: SIM115
+                        stack.callback(close)
+                        writer = add
+            except TimeoutError:  # The process that has the object is stuck, or on a slow line.
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            except OSError as error:
+                self._pause(error)
+            if writer is None:
+                stack.close()
+            yield writer
 
     def has_room(self, size: int) -> bool:
-        return time.monotonic() >= self._resting_until and self._quota.room() >= entry_size(size)
+        return time.monotonic() >= self._paused_until and self._quota.room() >= entry_size(size)
+
+    def wants(self, size: int) -> bool:
+        """Returns whether there is room for an object that is about to be read, and warns of a full disk."""
+        if not (has_room := self.has_room(size)):
+            self._warn_if_disk_is_full()
+        return has_room
 
     def keep_only(self, listing: Listing) -> None:
-        """If room is short and the source has changed, drops the entries that it no longer lists."""
-        JANITOR.get().submit(self._prune, listing)
+        """Drops the entries that the source no longer lists, if room is short and the source has changed."""
+        io_pool().submit(self._prune, listing)
 
     def describe(self) -> str:
-        from tqdm import tqdm
-
-        used, limit = (tqdm.format_sizeof(size, "B") if size else "0B" for size in self._quota.usage())
+        used, limit = map(byte_size, self._quota.usage())
         return f"{used} of {limit} on disk, in {self._root}"
 
     def _prune(self, listing: Listing) -> None:
@@ -116,24 +159,79 @@ class DiskCache:
 
     def _take_room(self, ref: ObjectRef) -> bool:
         try:
-            return time.monotonic() >= self._resting_until and self._quota.take(entry_size(ref.size))
+            if time.monotonic() >= self._paused_until and self._quota.take(entry_size(ref.size)):
+                return True
         except OSError as error:
-            self._rest(error)
-            return False
+            self._pause(error)
+        self._warn_if_disk_is_full()
+        return False
+
+    def _warn_if_disk_is_full(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
+            if free_room(self._root) < _NEARLY_FULL:
+                self._warn(
+                    f"it leaves the last {KEEP_FREE // 10**6} MB of its disk free, and no more is left"
+                )
 
     def _discard(self, path: str, ref: ObjectRef) -> None:
         with suppress(OSError):
             os.unlink(path)
             self._quota.give_back(entry_size(ref.size))
 
-    def _rest(self, error: OSError) -> None:
-        self._resting_until = time.monotonic() + _REST_SECONDS
-        mine = object()
-        if _warned.setdefault(self._root, mine) is mine:
+    def _pause(self, error: OSError) -> None:
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        self._warn(error.strerror)
+
+    def _warn(self, cause: str | None) -> None:
+        if is_first_time(("disk cache", self._root)):
             warn(
-                f"The disk cache in {self._root} cannot be written: {error.strerror}. What it lacks is read "
-                'from S3 in each epoch. Name another folder with cache_dir=, or give cache="memory".'
+                f"The disk cache in {self._root} cannot be written: {cause}. What it lacks is read from S3 "
+                'in each epoch. Name another folder with cache_dir=, or give cache="memory".'
             )
+
+
+def entry_size(size: int) -> int:
+    return size + _SUM_BYTES * _blocks_in(size)
+
+
+def checksums(data: bytes) -> bytes:
+    view = memoryview(data)
+    sums = [zlib.crc32(view[start : start + BLOCK]) for start in range(0, len(data), BLOCK)]
+    return b"".join([each.to_bytes(_SUM_BYTES, "little") for each in sums])
+
+
+def read_entry(path: str, ref: ObjectRef) -> bytes | None:
+    """Returns the object or its span, or None if the entry is damaged or unfinished."""
+    descriptor = os.open(path, os.O_RDONLY | BINARY)
+    try:
+        if ref.span is None:
+            whole = read_part(descriptor, 0, entry_size(ref.size))
+            data = whole[: ref.size]
+            return data if len(data) == ref.size and checksums(data) == whole[ref.size :] else None
+        start, stop = ref.span
+        first, last = start // BLOCK, _blocks_in(stop)
+        blocks = read_part(descriptor, first * BLOCK, min(last * BLOCK, ref.size) - first * BLOCK)
+        sums = read_part(descriptor, ref.size + first * _SUM_BYTES, (last - first) * _SUM_BYTES)
+        data = blocks[start - first * BLOCK : stop - first * BLOCK]
+        return data if len(data) == stop - start and checksums(blocks) == sums else None
+    finally:
+        os.close(descriptor)
+
+
+def write_entry(path: str, data: bytes) -> None:
+    """Writes an entry in place: one that a kill leaves unfinished fails its checksums."""
+    rest = memoryview(data + checksums(data))
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o600)
+    try:
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    finally:
+        os.close(descriptor)
+
+
+def _blocks_in(size: int) -> int:
+    return -(-size // BLOCK)
 
 
 def _delete(path: Path) -> int:

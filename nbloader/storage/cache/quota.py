@@ -13,15 +13,14 @@ import uuid
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from nbloader.resources import PerProcess, ThreadPool
-from nbloader.storage.cache.folder import KEEP_FREE, SCRATCH, make_inside
+from nbloader.resources import io_pool
+from nbloader.storage.cache.folder import KEEP_FREE, SCRATCH, free_bytes, make_inside
 
 IDLE_SECONDS = 15 * 60.0
 LEDGER = "booked"
-JANITOR = PerProcess(lambda: ThreadPool("janitor", 1))
 
 _DISK_BLOCK = 4096
-_MOST_IN_HAND = 8_000_000
+_MOST_UNSPENT = 8_000_000
 _ASK_AGAIN_SECONDS = 5.0
 _TOUCH_SECONDS = 60.0
 _LOCK_SECONDS = 5.0
@@ -32,35 +31,35 @@ def on_disk(size: int) -> int:
 
 
 class Quota:
-    """One process's account for one source. Its methods may raise OSError."""
+    """Keeps one process's account for one source. Its methods may raise OSError."""
 
     def __init__(self, root: Path, folder: Path, limit: int | None) -> None:
         self._root = root
         self._folder = folder
         self._limit = limit
         self._lock = threading.Lock()
-        self._in_hand = self._spent = 0  # booked and not yet used; used
+        self._unspent = self._spent = 0  # booked and not yet used; used
         self._refused_size, self._refused_until = 0, 0.0
         self._next_touch = 0.0
 
     def take(self, size: int) -> bool:
         size = on_disk(size)
         with self._lock:
-            if size > self._in_hand:
+            if size > self._unspent:
                 if size >= self._refused_size and time.monotonic() < self._refused_until:
                     return False
-                # Booking ahead saves turns at the ledger. It is kept small, since it is lost at exit.
-                self._in_hand += self._book(size - self._in_hand, min(self._spent // 16, _MOST_IN_HAND))
-                if size > self._in_hand:
+                # Booking ahead saves visits to the ledger. It is kept small, since it is lost at exit.
+                self._unspent += self._book(size - self._unspent, min(self._spent // 16, _MOST_UNSPENT))
+                if size > self._unspent:
                     self._refused_size, self._refused_until = size, time.monotonic() + _ASK_AGAIN_SECONDS
                     return False
-            self._in_hand -= size
+            self._unspent -= size
             self._spent += size
             return True
 
     def give_back(self, size: int) -> None:
         with self._lock:
-            self._in_hand += on_disk(size)
+            self._unspent += on_disk(size)
 
     def note_use(self) -> None:
         if time.monotonic() > self._next_touch:
@@ -69,25 +68,25 @@ class Quota:
                 os.utime(self._folder / LEDGER)
 
     def usage(self) -> tuple[int, int]:
-        """The bytes of all sources, and their limit."""
+        """Returns the bytes of all sources, and their limit."""
         used = sum(map(_booked, self._sources()))
-        return used - self._in_hand, self._limit_given(used)
+        return used - self._unspent, self._limit_given(used)
 
     def room(self) -> int:
-        """What this source could still add, with the room of idle ones."""
+        """Returns what this source could still add, with the room of idle ones."""
         used, limit = self.usage()
         return limit - used + sum(map(_booked, self._idle_sources()))
 
     def release(self, size: int) -> None:
         """Takes deleted entries off the ledger, for any process to use."""
-        with self._lock, self._turn():
+        with self._lock, self._ledger_lock():
             (self._folder / LEDGER).write_text(str(max(_booked(self._folder) - size, 0)))
             self._refused_until = 0.0
 
     def _book(self, needed: int, ahead: int) -> int:
         make_inside(self._root, self._folder)
         try:
-            with self._turn():
+            with self._ledger_lock():
                 used = sum(map(_booked, self._sources()))
                 room = self._limit_given(used) - used
                 idle = self._idle_sources() if room < needed else []
@@ -97,21 +96,20 @@ class Quota:
                     room += _booked(idle[0])
                     idle.pop(0).rename(self._root / f"evicted-{uuid.uuid4().hex}")
                 if not self._spent or self._limit_given(used) - used < needed:
-                    JANITOR.get().run(self._sweep)
+                    io_pool().run(self._sweep)
                 granted = min(needed + ahead, room)
                 (self._folder / LEDGER).write_text(str(_booked(self._folder) + granted))
                 return granted
-        except TimeoutError:  # another process was stopped with the lock in its hand
+        except TimeoutError:  # Another process was stopped while it held the lock.
             return 0
 
-    def _turn(self) -> AbstractContextManager[object]:
+    def _ledger_lock(self) -> AbstractContextManager[object]:
         from filelock import FileLock
 
         return FileLock(self._root / "objects.lock", timeout=_LOCK_SECONDS)
 
     def _limit_given(self, used: int) -> int:
-        disk = next(folder for folder in (self._root, *self._root.parents) if os.path.exists(folder))
-        within_reach = used + shutil.disk_usage(disk).free
+        within_reach = used + free_bytes(self._root)
         share = 0.8 if self._root.is_relative_to(SCRATCH) else 0.5
         return max(min(self._limit or int(within_reach * share), within_reach - KEEP_FREE), 0)
 

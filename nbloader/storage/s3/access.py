@@ -1,4 +1,4 @@
-"""The options that say how to reach S3, and the boto3 client that they give."""
+"""The options that say how to reach S3, the boto3 client that they give, and who that client signs as."""
 
 import os
 import re
@@ -11,26 +11,35 @@ from urllib.parse import urlsplit
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import around_fork
-from nbloader.storage.s3.pages import pick_objects
+from nbloader.storage.retrying import MOST_IN_FLIGHT
+from nbloader.storage.s3.listing import pick_objects
 
-#: Held to import an S3 library or set it up. A child that was forked in the middle of that would hang.
+#: This is held to import an S3 library or set it up. A child that was forked in the middle would hang.
 SETTING_UP = threading.Lock()
 around_fork(before=SETTING_UP.acquire, after_in_parent=SETTING_UP.release, after_in_child=SETTING_UP.release)
 
 _PLAIN_AWS = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com(\.cn)?")
+_ANY_AWS = re.compile(r"https?://[^/]+\.(amazonaws\.com(\.cn)?|api\.aws)(:\d+)?")
 _HOST = re.compile(r"[A-Za-z0-9._:-]+")
 _REGION = re.compile(r"[A-Za-z0-9-]{1,63}")
-MOST_CONNECTIONS = 256
+_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 
 
-class Client(NamedTuple):
+class BotoClient(NamedTuple):
+    """Holds a boto3 client, and what the connector needs in order to act as it does."""
+
     boto: Any
     endpoint: str | None  # None for Amazon S3's usual ones, which depend on the region
-    credentials_from: str | None  # boto3's name for the place
+    has_credentials: bool
+    connector_profile: str | None
+    connector_obstacle: str | None  # why the connector could sign as someone else, if it could
+    environment: frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Access:
+class S3Settings:
+    """Holds the options that say how to reach S3."""
+
     endpoint: str | None
     region: str | None
     profile: str | None
@@ -38,8 +47,8 @@ class Access:
     read_timeout: float
 
     @classmethod
-    def of(cls, spec: LoaderSpec) -> "Access":
-        """The environment's endpoint is taken now, so that a store stays with its server."""
+    def of(cls, spec: LoaderSpec) -> "S3Settings":
+        """Takes the environment's endpoint now, so that a store stays with its server."""
         endpoint = spec.endpoint
         if not endpoint and os.environ.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "").lower() != "true":
             endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
@@ -48,29 +57,27 @@ class Access:
         endpoint = _checked(endpoint) if endpoint else None
         return cls(endpoint, spec.region, spec.aws_profile, spec.anonymous, spec.read_timeout)
 
-    def new_client(self) -> Client:
-        """Looks for credentials anew. It tries nothing twice: the retries are ours."""
+    def new_client(self) -> BotoClient:
+        """Looks for credentials anew. The client tries nothing twice, since the retries are ours."""
         with SETTING_UP:
             import botocore.handlers
             import botocore.session
-            from botocore.config import Config
             from botocore.exceptions import ProfileNotFound
 
             models = _service_models()
 
-        # A silent socket is given up well before the object is, so that there is time to try another.
-        silence = max(self.read_timeout / 4, min(self.read_timeout, 10))
-        config = Config(
-            signature_version=botocore.UNSIGNED if self.anonymous else None,
-            retries={"total_max_attempts": 1, "mode": "standard"},
-            connect_timeout=min(silence, 5),
-            read_timeout=silence,
-            max_pool_connections=MOST_CONNECTIONS,
-        )
+        environment = aws_environment()
         session = botocore.session.Session(profile=self.profile)
         session.register_component("data_loader", models)
+        # The AWS CLI and the other SDKs read AWS_REGION, and SageMaker sets it. boto3 alone does not.
+        region = os.environ.get("AWS_REGION", "")
+        if _REGION.fullmatch(region) and not os.environ.get("AWS_DEFAULT_REGION"):
+            session.set_config_variable("region", region)
         try:
-            client = session.create_client("s3", self.region, endpoint_url=self.endpoint, config=config)
+            client = self._create(session, self.endpoint)
+            endpoint = _checked(client.meta.endpoint_url)
+            if not self.endpoint and not _ANY_AWS.fullmatch(endpoint):  # A profile names another server.
+                client = self._create(session, endpoint)
         except ProfileNotFound as error:
             name = error.kwargs["profile"]
             hint = did_you_mean(name, session.available_profiles)
@@ -82,22 +89,101 @@ class Access:
             client.meta.events.unregister("before-parse.s3.*", error_search)
         client.meta.events.register("before-parse.s3.*", pick_objects)
         credentials = None if self.anonymous else session.get_credentials()
-        endpoint = _checked(client.meta.endpoint_url)
-        return Client(
-            client, None if _PLAIN_AWS.fullmatch(endpoint) else endpoint, credentials and credentials.method
+        profile, obstacle = _same_identity(session, credentials.method) if credentials else (None, None)
+        own_endpoint = None if _PLAIN_AWS.fullmatch(endpoint) else endpoint
+        return BotoClient(client, own_endpoint, bool(credentials), profile, obstacle, environment)
+
+    def _create(self, session: Any, endpoint: str | None) -> Any:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+
+        # Some other servers refuse the checksum headers that boto3 sends by default. A user's setting stands.
+        checksums = {
+            name: "when_required"
+            for name in _CHECKSUM_SETTINGS
+            if endpoint and not _ANY_AWS.fullmatch(endpoint)
+            if f"AWS_{name.upper()}" not in os.environ and name not in session.get_scoped_config()
+        }
+        # A silent socket is given up well before the object is, so that there is time to try another.
+        silence = max(self.read_timeout / 4, min(self.read_timeout, 10))
+        config = Config(
+            signature_version=UNSIGNED if self.anonymous else None,
+            retries={"total_max_attempts": 1, "mode": "standard"},
+            connect_timeout=min(silence, 5),
+            read_timeout=silence,
+            max_pool_connections=MOST_IN_FLIGHT,
+            **checksums,
         )
+        return session.create_client("s3", self.region, endpoint_url=endpoint, config=config)
+
+
+def aws_environment() -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in os.environ.copy().items() if item[0].startswith("AWS_"))
+
+
+# The connector cannot be handed credentials, and looks for its own. It is used only where it must find the
+# identity that boto3 found, or fail.
+
+_FROM_PROFILE = ("shared-credentials-file", "config-file", "custom-process", "assume-role")
+_FROM_MACHINE = ("container-role", "iam-role")
+_WAYS_TO_SIGN = ("aws_access_key_id", "credential_process", "role_arn", "sso_account_id", "login_session")
+_WAYS_OF_BOTH = ({"aws_access_key_id"}, {"credential_process"})
+
+
+def _same_identity(session: Any, method: str) -> tuple[str | None, str | None]:
+    """Returns the profile with which the connector signs as boto3 does, or why there is none.
+
+    With a profile named, the connector uses that alone. With none, it goes on to the next place when one
+    fails, and it knows nothing of AWS_DEFAULT_PROFILE.
+    """
+    profiles = session.full_config["profiles"]
+    name = session.get_config_variable("profile") or "default"
+    if method == "env":
+        return None, None
+    if method in _FROM_PROFILE:
+        if _is_plain_profile(profiles, name):
+            return name, None
+        return None, f"it does not understand the credentials of the profile {name!r}"
+    if method == "assume-role-with-web-identity" or method in _FROM_MACHINE:
+        its_own = os.environ.get("AWS_PROFILE") or "default"
+        if not any(_ways_to_sign(profiles.get(each, {})) for each in (name, its_own)):
+            return None, None
+        if its_own != name:
+            return None, f"it would sign with the profile {its_own!r}, and boto3 uses {name!r}"
+    return None, f"it does not understand {method} credentials"
+
+
+def _is_plain_profile(profiles: dict[str, dict[str, Any]], name: str) -> bool:
+    """Returns whether a profile has one meaning: keys, a process, or a role that starts from one of those."""
+    profile = profiles.get(name, {})
+    ways = _ways_to_sign(profile)
+    if "role_arn" not in ways:
+        return ways in _WAYS_OF_BOTH
+    if "mfa_serial" in profile or "web_identity_token_file" in profile:
+        return False
+    if "credential_source" in profile:
+        return ways == {"role_arn"}
+    if profile.get("source_profile") == name:
+        return ways == {"role_arn", "aws_access_key_id"}
+    return (
+        ways == {"role_arn"} and _ways_to_sign(profiles.get(profile["source_profile"], {})) in _WAYS_OF_BOTH
+    )
+
+
+def _ways_to_sign(profile: dict[str, Any]) -> set[str]:
+    return {way for way in _WAYS_TO_SIGN if way in profile}
 
 
 @cache
 def _service_models() -> Any:
-    """Reading them is most of the cost of a client, so all sessions share them."""
+    """Returns one loader for all sessions, since reading the models is most of the cost of a client."""
     from botocore.loaders import create_loader
 
     return create_loader()
 
 
 def _checked(endpoint: str) -> str:
-    """The endpoint is not repeated, since it may hold a password."""
+    """Returns an endpoint in one spelling. The error does not repeat it, since it may hold a password."""
     try:
         url = urlsplit(endpoint)
         is_url = url.scheme in ("http", "https") and _HOST.fullmatch(url.hostname or "") and url.port != 0

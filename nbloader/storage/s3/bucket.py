@@ -1,71 +1,119 @@
-"""All that one process knows about a bucket: clients, region and pace. Its stores share it."""
+"""The connection to one bucket: its two clients and its region. The stores of a process share it."""
 
 import os
 import threading
 import time
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
 from nbloader.resources import PerProcess
-from nbloader.storage.s3.access import Access, Client
+from nbloader.storage.retrying import FaultKind, StoreFault
+from nbloader.storage.s3.access import BotoClient, S3Settings, aws_environment
 from nbloader.storage.s3.connector import Connector
-from nbloader.storage.s3.dispatch import Dispatcher
+from nbloader.storage.s3.faults import code_of, fault_of
+from nbloader.storage.store import Connection
 
-#: Where the connector finds the same credentials as boto3. Elsewhere it could go on to find another's.
-_COMMON_CREDENTIALS = (
-    *(None, "env", "shared-credentials-file", "config-file", "custom-process", "container-role", "iam-role"),
-    *("assume-role", "assume-role-with-web-identity"),
-)
 _REGION_SECONDS = 2.0
+_ABOUT_CREDENTIALS = (FaultKind.STALE_CREDENTIALS, FaultKind.DENIED)
 
 
-class Bucket:
-    def __init__(self, name: str, access: Access) -> None:
+class ExpectedRefusal(Exception):
+    """Reports a refusal whose code the caller said that it would handle."""
+
+    def __init__(self, code: str) -> None:
+        self.code = code
+
+
+class BucketConnection(Connection):
+    """Sends single requests to one bucket, and turns boto3's errors into faults."""
+
+    def __init__(self, name: str, settings: S3Settings) -> None:
         self.name = name
-        self.access = access
-        self.connector = Connector(name, self._connector_settings)
-        self.dispatcher = Dispatcher(access.read_timeout, on_idle=self.connector.rest)
+        self.settings = settings
+        self.connector = Connector(name)
         self.has_answered = False
         self.has_opaque_etags = False  # as under KMS, where an ETag looks like an MD5 and is none
-        self._client: Client | None = None
-        self._client_made = 0.0
+        self._client: BotoClient | None = None
+        self._client_fault: tuple[float, tuple[Any, ...]] = (0.0, ())
         self._region: str | None = None
         self._client_lock = threading.Lock()
         self._region_lock = threading.Lock()
 
-    @property
-    def client(self) -> Client:
+    def open(self) -> None:
+        self.client()
+
+    def close(self) -> None:
+        self.connector.stop()
+
+    def client(self) -> BotoClient:
         if client := self._client:
             return client
+        began = time.monotonic()
         with self._client_lock:
-            if not self._client:
-                self._client, self._client_made = self.access.new_client(), time.monotonic()
-            return self._client
+            if client := self._client:
+                return client
+            # A search for credentials can take seconds to fail. Those who waited for it share its outcome.
+            failed_at, fault = self._client_fault
+            if failed_at > began:
+                raise StoreFault(*fault)
+            try:
+                self._client = client = self.settings.new_client()
+            except Exception as error:
+                if (found := self.fault_of(error)) is None:
+                    raise
+                self._client_fault = time.monotonic(), found.args
+                raise found from None
+            return client
 
-    def renew(self, failed_at: float) -> None:
-        """Looks for credentials again at the next request, unless that was done since."""
-        with self._client_lock:
-            if self._client_made < failed_at:
-                self._client = None
-
-    def call(self, operation: str, **parameters: Any) -> Any:
-        """One request through boto3, which follows a redirection to another region."""
-        answer = getattr(self.client.boto, operation)(**parameters)
+    def call(self, operation: str, expecting: Collection[str] = (), **parameters: Any) -> Any:
+        """Makes one request through boto3, which follows a redirection to another region."""
+        client = self.client()
+        try:
+            answer = getattr(client.boto, operation)(**parameters)
+        except Exception as error:
+            if (code := code_of(error)) in expecting:
+                raise ExpectedRefusal(code) from None
+            if (fault := self.fault_of(error)) is None:
+                raise
+            if fault.kind in _ABOUT_CREDENTIALS and self._client is client:
+                self._client = None  # The next request looks for credentials anew.
+            raise fault from None
         self.has_answered |= operation != "list_objects_v2" or "Columns" in answer
-        if "Columns" in answer:  # a server that has regions names the bucket's with each listing
-            self._region = _region_in(answer) or self.client.boto.meta.region_name
+        if "Columns" in answer:  # A server that has regions names the bucket's with each listing.
+            self._region = _region_in(answer) or client.boto.meta.region_name
         return answer
 
-    def suits_connector(self) -> bool:
+    def fault_of(self, error: Exception) -> StoreFault | None:
+        return fault_of(error, self.name, self.settings.endpoint, self.has_answered)
+
+    def start_connector(self) -> bool:
+        """Starts the connector unless it runs, and returns whether it may make the next read."""
         if not self.connector.is_usable:
             return False
-        source = self.client.credentials_from
-        if source not in _COMMON_CREDENTIALS:
-            self.connector.give_up(f"it does not understand {source} credentials")
+        client = self.client()
+        if client.connector_obstacle:
+            self.connector.give_up(client.connector_obstacle)
             return False
-        return bool(source or self.access.anonymous) and self._find_region()
+        if self.connector.is_running:
+            return True
+        if not (client.has_credentials or self.settings.anonymous) or not self._find_region(client):
+            return False
+        if aws_environment() != client.environment:
+            self.connector.give_up("the AWS_ variables have changed since boto3 found its credentials")
+        elif _bypasses_proxy(client.endpoint or f"https://{self.name}.s3.{self._region}.amazonaws.com"):
+            self.connector.give_up("it would go through the proxy, though NO_PROXY names the server")
+        else:
+            self.connector.start(
+                region="us-east-1" if self._region in (None, "aws-global") else self._region,
+                endpoint=client.endpoint,
+                force_path_style=bool(client.endpoint),
+                profile=client.connector_profile,
+                unsigned=self.settings.anonymous,
+            )
+        return self.connector.is_usable
 
-    def _find_region(self) -> bool:
+    def _find_region(self, client: BotoClient) -> bool:
         if self._region:
             return True
         if not self._region_lock.acquire(timeout=_REGION_SECONDS):
@@ -73,33 +121,30 @@ class Bucket:
         try:
             if not self._region:
                 try:
-                    answer = self.call("head_bucket", Bucket=self.name)
-                except Exception as error:  # a refusal names the region too
+                    answer = client.boto.head_bucket(Bucket=self.name)
+                except Exception as error:  # A refusal names the region too.
                     answer = getattr(error, "response", None) or {}
-                self._region = _region_in(answer) or self.client.boto.meta.region_name
+                self._region = _region_in(answer) or client.boto.meta.region_name
         finally:
             self._region_lock.release()
         return True
-
-    def _connector_settings(self) -> dict[str, Any]:
-        endpoint = self.client.endpoint
-        return {
-            "region": "us-east-1" if self._region in (None, "aws-global") else self._region,
-            "endpoint": endpoint,
-            "force_path_style": bool(endpoint),
-            "profile": self.access.profile,
-            "unsigned": self.access.anonymous,
-        }
 
 
 def _region_in(answer: dict[str, Any]) -> str | None:
     return answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
 
 
-_recent = PerProcess(lambda: lru_cache(16)(lambda name, access, _environment: Bucket(name, access)))
+def _bypasses_proxy(url: str) -> bool:
+    """Returns whether a proxy is set that boto3 leaves out for this address. The connector never does."""
+    from botocore.utils import should_bypass_proxies
+
+    variable = f"{url.partition(':')[0]}_proxy"
+    return bool(os.environ.get(variable) or os.environ.get(variable.upper())) and should_bypass_proxies(url)
 
 
-def shared_bucket(name: str, access: Access) -> Bucket:
-    """Loading again starts no new threads or connections, unless the AWS_ variables have changed."""
-    environment = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _recent.get()(name, access, environment)
+_recent = PerProcess(lambda: lru_cache(16)(lambda name, settings, _: BucketConnection(name, settings)))
+
+
+def shared_connection(name: str, settings: S3Settings) -> BucketConnection:
+    """Returns the connection that earlier stores had, unless the AWS_ variables have changed since."""
+    return _recent.get()(name, settings, aws_environment())

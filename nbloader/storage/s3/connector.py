@@ -5,31 +5,28 @@ traceback at every fork that finds a read in flight.
 """
 
 import time
-import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from nbloader.errors import warn
 from nbloader.resources import around_fork
-from nbloader.storage.s3.access import MOST_CONNECTIONS, SETTING_UP
-from nbloader.storage.s3.troubles import THROTTLED, Trouble
+from nbloader.storage.retrying import MOST_IN_FLIGHT, StoreFault
+from nbloader.storage.s3.access import SETTING_UP
+from nbloader.storage.s3.faults import THROTTLED
 
-#: The most that it gets with one request. S3's smallest part, too, so such an object has one part at most.
+#: The most that it gets with one request. This is S3's smallest part too, so such an object has one part.
 MOST_BYTES = 5 * 1024 * 1024
 
 _CONNECTIONS_A_GBPS = 2.5
-_STRIKES = 4
-_BENCH_SECONDS = 300.0
-#: At exit, reads are waited for while some still end, and never past the second figure.
-_QUIET_SECONDS, _EXIT_SECONDS = 0.8, 5.0
+_MOST_FAILURES = 4
+_DISABLED_SECONDS = 300.0
 
 
-class _Runtime:
-    """The connector's native threads, which belong to the whole process."""
+class _NativeRuntime:
+    """Loads the connector, and stops its native threads before a fork, which they do not survive."""
 
     def __init__(self) -> None:
-        self.connectors: weakref.WeakSet[Connector] = weakref.WeakSet()
+        self.running: set[Connector] = set()
         self.reads: set[object] = set()
         self.module: Any = None
         self.is_usable = True
@@ -48,104 +45,92 @@ class _Runtime:
     def _before_fork(self) -> None:
         self._was_stopped = False
         if self.is_usable and not self.reads:
-            for connector in list(self.connectors):
-                connector.rest()
+            for connector in self.running.copy():
+                connector.stop()
             with suppress(RuntimeError):
                 self.module.join_all_managed_threads(0.2)
                 self._was_stopped = True
 
     def _after_fork(self) -> None:
-        """A child inherits the locks of native threads that were running, so it must keep to boto3."""
-        has_restarted = self.reads or any(connector.is_running for connector in self.connectors)
-        self.is_usable &= self._was_stopped and not has_restarted
+        """Keeps a child to boto3 if it inherits the locks of native threads that were running."""
+        self.is_usable &= self._was_stopped and not self.reads and not self.running
         self.reads = set()
 
-    def before_exit(self) -> None:
-        """A thread that comes back from native code while the interpreter ends aborts the process."""
-        self.is_usable = False
-        began = changed = time.monotonic()
-        while (left := len(self.reads)) and time.monotonic() < min(
-            changed + _QUIET_SECONDS, began + _EXIT_SECONDS
-        ):
-            time.sleep(0.01)
-            if len(self.reads) != left:
-                changed = time.monotonic()
 
-
-_runtime = _Runtime()
-before_exit = _runtime.before_exit
+_runtime = _NativeRuntime()
 
 
 class Connector:
-    """It may fail for any reason, since boto3 always has the last word."""
+    """Reads the objects of one bucket. It may fail for any reason, since boto3 always has the last word."""
 
-    def __init__(self, bucket: str, settings: Callable[[], dict[str, Any]]) -> None:
+    def __init__(self, bucket: str) -> None:
         self._bucket = bucket
-        self._settings = settings
         self._native: Any = None
-        self._strikes = 0
-        self._last_strike = self._benched_until = 0.0
-        self._has_warned = False
-        _runtime.connectors.add(self)
+        self._failures = 0
+        self._last_failure = self._disabled_until = 0.0
+        self._warnings_left = [True]  # The one thread that warns pops this.
 
     @property
     def is_usable(self) -> bool:
-        return _runtime.is_usable and time.monotonic() >= self._benched_until
+        return _runtime.is_usable and time.monotonic() >= self._disabled_until
 
     @property
     def is_running(self) -> bool:
         return self._native is not None
 
+    def start(self, **settings: Any) -> None:
+        try:
+            with SETTING_UP:
+                self._native = self._native or _runtime.load().MountpointS3Client(
+                    throughput_target_gbps=MOST_IN_FLIGHT / _CONNECTIONS_A_GBPS,
+                    part_size=MOST_BYTES,
+                    max_attempts=2,  # 1 would mean 4
+                    user_agent_prefix="nbloader",
+                    **settings,
+                )
+                _runtime.running.add(self)
+        except ImportError:
+            self.give_up("it is not installed")
+        except BaseException:  # A panic in native code is no Exception. The read then counts as failed.
+            pass
+
+    def stop(self) -> None:
+        """Lets go of threads, connections and credentials. The next read starts anew."""
+        _runtime.running.discard(self)
+        self._native = None
+
     def get(self, key: str) -> bytes | None:
-        """None if it failed."""
+        """Returns None if the read failed."""
         mark = object()
         _runtime.reads.add(mark)
         try:
-            data = b"".join((self._native or self._start()).get_object(self._bucket, key))
-        except ImportError:
-            self.give_up("it is not installed")
-        except BaseException as error:  # a panic in native code is no Exception
+            data = b"".join(self._native.get_object(self._bucket, key))
+        except BaseException as error:  # It may have panicked, or been stopped. Its errors are only text.
             if "throttled" in str(error) or "response_status: 429" in str(error):
-                raise Trouble(*THROTTLED) from None
-        else:
-            self._strikes = 0
-            return data
+                raise StoreFault(*THROTTLED) from None
+            return None
         finally:
             _runtime.reads.discard(mark)
-        return None
+        self._failures = 0
+        return data
 
-    def _start(self) -> Any:
-        settings = self._settings()
-        with SETTING_UP:
-            self._native = native = self._native or _runtime.load().MountpointS3Client(
-                throughput_target_gbps=MOST_CONNECTIONS / _CONNECTIONS_A_GBPS,
-                part_size=MOST_BYTES,
-                max_attempts=2,  # 1 would mean 4
-                user_agent_prefix="nbloader",
-                **settings,
-            )
-        return native
-
-    def rest(self) -> None:
-        """Lets go of threads, connections and credentials. The next read starts anew."""
-        self._native = None
-
-    def note_rescue(self, began: float) -> None:
-        """boto3 has read what this could not. Reads that failed together count once."""
-        if began < self._last_strike:
+    def note_failure(self, began: float) -> None:
+        """Hears that boto3 has read what this could not. Reads that failed together count once."""
+        if began < self._last_failure:
             return
-        self._last_strike = time.monotonic()
-        self._strikes += 1
-        if self._strikes == _STRIKES // 2:
-            self.rest()
-        elif self._strikes == _STRIKES:
+        self._last_failure = time.monotonic()
+        self._failures += 1
+        if self._failures == _MOST_FAILURES // 2:
+            self.stop()
+        elif self._failures == _MOST_FAILURES:
             self.give_up("its reads fail where boto3's do not")
 
     def give_up(self, reason: str) -> None:
-        self._strikes, self._benched_until = 0, time.monotonic() + _BENCH_SECONDS
-        self.rest()
-        has_warned, self._has_warned = self._has_warned, True
-        if not has_warned:
+        """Leaves the next minutes' reads to boto3, and says so the first time."""
+        self._failures, self._disabled_until = 0, time.monotonic() + _DISABLED_SECONDS
+        self.stop()
+        with suppress(IndexError):
+            self._warnings_left.pop()
             warn(
                 f"s3://{self._bucket} is read through boto3, which takes more CPU time. s3torchconnector "
                 f"cannot read it: {reason}."

@@ -1,157 +1,219 @@
-"""A prefix in a bucket."""
+"""A prefix in a bucket. Each method makes one attempt, and RetryingStore makes the others."""
 
-from collections.abc import Iterator
+import builtins
+import hashlib
+import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
 
 from nbloader.errors import SourceError, did_you_mean
-from nbloader.options.spec import LoaderSpec
 from nbloader.progress import progress
-from nbloader.resources import PerProcess, result_of
-from nbloader.storage.cache.listings import SavedListing
-from nbloader.storage.cache.objects import DiskCache
+from nbloader.resources import PerProcess, io_pool
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.locations import split_bucket
-from nbloader.storage.s3.access import Access
-from nbloader.storage.s3.bucket import Bucket, shared_bucket
-from nbloader.storage.s3.calls import (
-    Call,
-    Delete,
-    FindEndpoint,
-    ListBuckets,
-    ListPage,
-    NoSuchBucket,
-    Put,
-    Stat,
-)
-from nbloader.storage.s3.lister import Lister
-from nbloader.storage.s3.missing import nothing_under
-from nbloader.storage.s3.pages import ListedPage
-from nbloader.storage.s3.read import CachedRead
-from nbloader.storage.s3.spans import Downloads
-from nbloader.storage.store import Page, ReadStats, Store
+from nbloader.storage.retrying import FaultKind, StoreFault
+from nbloader.storage.s3 import connector
+from nbloader.storage.s3.access import S3Settings
+from nbloader.storage.s3.bucket import BucketConnection, ExpectedRefusal, shared_connection
+from nbloader.storage.s3.faults import CHANGED, CUT_SHORT, is_directory_bucket, unreachable
+from nbloader.storage.s3.listing import ListedPage, PrefixLister, nothing_under, page_in, version_of
+from nbloader.storage.store import Page, ReadMonitor, ReadStats, RequestGroup, Store
 
-
-def list_buckets(spec: LoaderSpec) -> list[str]:
-    return _bucket_names(Access.of(spec))
-
-
-def _bucket_names(access: Access) -> list[str]:
-    answer = ListBuckets(shared_bucket("", access), "The buckets", ReadStats(), "list_buckets").wait()
-    return sorted(bucket["Name"] for bucket in answer.get("Buckets", []))
-
-
-class _Live(NamedTuple):
-    """The part of a store that belongs to one process."""
-
-    bucket: Bucket
-    identity: str  # the source and its server
-    cache: DiskCache | None
-    downloads: Downloads | None
+_NO_BUCKET = ("NoSuchBucket", "InvalidBucketName")
+_CHUNK = 256 * 1024
+_SMALL = 512 * 1024
 
 
 class S3Store(Store):
-    def __init__(self, root: str, spec: LoaderSpec) -> None:
+    """Gives the objects below a prefix. What the server or the network does wrong raises a StoreFault."""
+
+    def __init__(self, root: str, settings: S3Settings) -> None:
         self.root = root
         self.stats = ReadStats()
-        self._access = Access.of(spec)
-        self._bucket_name, prefix = split_bucket(root)
+        self._settings = settings
+        self._bucket, prefix = split_bucket(root)
         self._prefix = prefix and prefix + "/"
-        self._uses_cache = spec.cache in ("auto", "disk")
-        self._cache_dir, self._cache_size, self._refresh = spec.cache_dir, spec.cache_size, spec.refresh
-        self._server = self._access.endpoint
-        self._made: PerProcess[list[_Live]] = PerProcess(list)
+        self._connection = PerProcess(partial(shared_connection, self._bucket, settings))
 
     @property
-    def _live(self) -> _Live:
-        made = self._made.get()
-        if not made:
-            made.append(self._go_live())
-        return made[0]
-
-    def _go_live(self) -> _Live:
-        bucket = shared_bucket(self._bucket_name, self._access)
-        if self._server is None:  # a profile may name one
-            self._server = FindEndpoint(bucket, self.root, ReadStats()).wait()
-        identity = f"{self._server} {self.root}"
-        cache = DiskCache(identity, self._cache_dir, self._cache_size) if self._uses_cache else None
-        downloads = Downloads(bucket, self._prefix, self.stats, cache) if cache else None
-        return _Live(bucket, identity, cache, downloads)
+    def connection(self) -> BucketConnection:
+        return self._connection.get()
 
     @property
     def is_slow(self) -> bool:
         return True
 
+    @property
+    def identity(self) -> str:
+        return f"{self._server()} {self.root}"
+
+    def _server(self) -> str:
+        """Returns the endpoint, which a profile may name, or nothing for Amazon S3."""
+        return self._settings.endpoint or self.connection.client().endpoint or ""
+
     def list(self) -> Listing:
-        listing = self._saved_listing().or_else(self._list_anew)
-        if cache := self._live.cache:
-            cache.keep_only(listing)
-        return listing
+        return self.list_with(RequestGroup())
 
-    def _saved_listing(self) -> SavedListing:
-        return SavedListing(self._live.identity, self._cache_dir, self._refresh)
-
-    def _list_anew(self) -> Listing:
-        is_ordered = not self._bucket_name.endswith("--x-s3")  # a directory bucket lists in any order
-        with progress("Listing") as advance, self._naming_nearest_bucket():
-            listing = Lister(self._ask_for_page, self._prefix, is_ordered).list(advance)
+    def list_with(self, requests: RequestGroup) -> Listing:
+        is_ordered = not is_directory_bucket(self._bucket)
+        with progress("Listing") as advance:
+            listing = PrefixLister(self._list_page, requests, self._prefix, is_ordered).list(advance)
         if not len(listing):
-            raise nothing_under(self._bucket_name, self._prefix[:-1], self._look)
+            prefix = self._prefix[:-1]
+            raise nothing_under(self._bucket, prefix, lambda text: requests.call(partial(self._look, text)))
         return listing
-
-    def _ask_for_page(self, **query: Any) -> Future[ListedPage]:
-        return ListPage(self._live.bucket, self.root, self.stats, **query).start()
-
-    def _look(self, beginning: str, cursor: str | None = None) -> ListedPage:
-        with self._naming_nearest_bucket():
-            return result_of(self._ask_for_page(Prefix=beginning, Delimiter="/", ContinuationToken=cursor))
-
-    @contextmanager
-    def _naming_nearest_bucket(self) -> Iterator[None]:
-        try:
-            yield
-        except NoSuchBucket:
-            hint = ""
-            with suppress(SourceError):  # few roles may list the buckets
-                hint = did_you_mean(self._bucket_name, _bucket_names(self._access))
-            place = f" at {self._server}" if self._server else ""
-            raise SourceError(
-                f"There is no bucket {self._bucket_name!r}{place}.{hint or ' Check its name.'}"
-            ) from None
 
     def browse(self, cursor: str | None = None) -> Page:
-        page, skip = self._look(self._prefix, cursor), len(self._prefix)
-        files = [key[skip:] for key in page.keys if key != self._prefix]
-        return Page([folder[skip:-1] for folder in page.folders], files, page.next_token)
+        skip = len(self._prefix)
+        while True:
+            page = self._look(self._prefix, cursor)
+            files = [key[skip:] for key in page.keys if key != self._prefix]
+            if files or page.folders or not page.next_token:
+                return Page([folder[skip:-1] for folder in page.folders], files, page.next_token)
+            cursor = page.next_token
+
+    def _look(self, beginning: str, cursor: str | None = None) -> ListedPage:
+        """Returns the first names that begin with a text. After deletions, S3 may send empty pages."""
+        while True:
+            page = self._list_page(Prefix=beginning, Delimiter="/", ContinuationToken=cursor)
+            if page.keys or page.folders or not page.next_token:
+                return page
+            cursor = page.next_token
+
+    def _list_page(self, **query: Any) -> ListedPage:
+        answer = self._call("list_objects_v2", **{name: value for name, value in query.items() if value})
+        if (page := page_in(answer)) is None:
+            kind = unreachable(self.connection.has_answered)
+            raise StoreFault(kind, "the answer is not S3's", "Check endpoint= and any proxy.")
+        return page
 
     def stat(self, key: str) -> ObjectRef | None:
-        with self._naming_nearest_bucket():
-            found = Stat(self._live.bucket, self.url(key), self.stats, self._prefix + key).wait()
-        return found and ObjectRef(key, *found)
+        # This asks for the object, since a refused HEAD gives no reason.
+        try:
+            answer = self._call("get_object", "NoSuchKey", Key=self._prefix + key)
+        except ExpectedRefusal:
+            return None
+        answer["Body"].close()
+        return ObjectRef(key, answer["ContentLength"], version_of(answer.get("ETag", "")))
+
+    def reader(self, ref: ObjectRef) -> Callable[[ReadMonitor], bytes]:
+        return _ObjectReader(self.connection, self._prefix + ref.key, ref, self.stats).attempt
+
+    def read(self, ref: ObjectRef) -> bytes:
+        return self.reader(ref)(ReadMonitor())
 
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        live = self._live
-        if ref.span and live.downloads:
-            return live.downloads.read(ref)
-        return CachedRead(live.bucket, self._prefix, ref, self.stats, live.cache).start()
+        return io_pool().submit(self.read, ref)
 
     def write(self, key: str, data: bytes) -> None:
-        self._change(Put, key, "put_object", Body=data)
+        self._call("put_object", Key=self._prefix + key, Body=data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        refusals = "PreconditionFailed", "NotImplemented"
+        try:
+            self._call("put_object", *refusals, Key=self._prefix + key, Body=data, IfNoneMatch="*")
+        except ExpectedRefusal as refusal:
+            return refusal.code == "NotImplemented" and super().create(key, data)
+        return True
 
     def delete(self, key: str) -> None:
-        self._change(Delete, key, "delete_object")
+        self._call("delete_object", Key=self._prefix + key)
 
-    def _change(self, kind: type[Call], key: str, operation: str, **parameters: Any) -> None:
-        bucket = self._live.bucket
-        with self._naming_nearest_bucket():
-            kind(bucket, self.url(key), self.stats, operation, Key=self._prefix + key, **parameters).wait()
-        self._saved_listing().forget()
+    def _call(self, operation: str, *expecting: str, **parameters: Any) -> Any:
+        self.stats.requests += 1
+        try:
+            return self.connection.call(operation, expecting + _NO_BUCKET, Bucket=self._bucket, **parameters)
+        except ExpectedRefusal as refusal:
+            if refusal.code not in _NO_BUCKET:
+                raise
+        hint = ""
+        with suppress(StoreFault):  # Few roles may list the buckets.
+            hint = did_you_mean(self._bucket, self.bucket_names())
+        place = f" at {server}" if (server := self._server()) else ""
+        raise SourceError(f"There is no bucket {self._bucket!r}{place}.{hint or ' Check its name.'}")
 
-    def cache_has_room(self, size: int) -> bool:
-        cache = self._live.cache
-        return bool(cache and cache.has_room(size))
+    def bucket_names(self) -> builtins.list[str]:
+        """Returns the sorted names of all the buckets of this store's account."""
+        return sorted(bucket["Name"] for bucket in self.connection.call("list_buckets").get("Buckets", []))
 
-    def describe_cache(self) -> str | None:
-        cache = self._live.cache
-        return cache.describe() if cache else None
+
+class _ObjectReader:
+    """Reads one object, or a span of one. It gives exactly the bytes that were listed, or raises.
+
+    The first attempt is the connector's, which is cheap and shows no ETag. Any further one is boto3's.
+    """
+
+    _is_first = True
+    _connector_began: float | None = None
+    _doubted: bytes | None = None  # what the connector gave, if it was not what the ETag says
+
+    def __init__(self, bucket: BucketConnection, key: str, ref: ObjectRef, stats: ReadStats) -> None:
+        self._bucket, self._key, self._ref, self._stats = bucket, key, ref, stats
+
+    def attempt(self, monitor: ReadMonitor) -> bytes:
+        is_first, self._is_first = self._is_first, False
+        # The connector shows no progress, so on a slow line a large object would seem to have stalled.
+        most = connector.MOST_BYTES if monitor.is_line_fast else _SMALL
+        suits = is_first and self._ref.span is None and 0 < self._ref.size <= most
+        if suits and self._bucket.start_connector():
+            if (data := self._through_connector(monitor)) is not None:
+                return data
+            if monitor.is_over:
+                return b""  # Nobody will see it.
+        data = self._through_boto(monitor)
+        if data == self._doubted:
+            self._bucket.has_opaque_etags = True
+        elif self._connector_began and not monitor.failures and not monitor.is_over:
+            self._bucket.connector.note_failure(self._connector_began)
+        return data
+
+    def _through_connector(self, monitor: ReadMonitor) -> bytes | None:
+        bucket, ref = self._bucket, self._ref
+        self._connector_began = time.monotonic()
+        self._stats.requests += 1
+        data = bucket.connector.get(self._key)
+        if data is None:
+            monitor.note_fault()
+            return None
+        bucket.has_answered = True
+        if len(data) == ref.size and (bucket.has_opaque_etags or _has_digest(data, ref.version)):
+            return data
+        self._doubted = data
+        return None
+
+    def _through_boto(self, monitor: ReadMonitor) -> bytes:
+        bucket, ref = self._bucket, self._ref
+        start, stop = ref.span or (0, ref.size)
+        if ref.span and start == stop:
+            return b""
+        part = {"Range": f"bytes={start}-{stop - 1}"} if ref.span else {}
+        self._stats.requests += 1
+        try:
+            answer = bucket.call("get_object", _NO_BUCKET, Bucket=bucket.name, Key=self._key, **part)
+        except ExpectedRefusal:
+            fix = "Check its name, and endpoint= if any."
+            raise StoreFault(FaultKind.PERMANENT, "there is no such bucket", fix) from None
+        with closing(answer["Body"]) as body:
+            length = answer.get("ContentLength", stop - start)
+            if version_of(answer.get("ETag", "")) != ref.version or length != stop - start:
+                raise StoreFault(*CHANGED)
+            pieces = []
+            try:
+                while not monitor.is_over and (piece := body.read(_CHUNK)):
+                    pieces.append(piece)
+                    monitor.note_progress()
+            except Exception as error:
+                raise bucket.fault_of(error) or error from None
+        data = b"".join(pieces)
+        if len(data) != stop - start and not monitor.is_over:
+            raise StoreFault(*CUT_SHORT)
+        return data
+
+
+def _has_digest(data: bytes, version: bytes) -> bool:
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    # The ETag of an upload in parts is the digest of its parts' digests.
+    return version == digest or version == hashlib.md5(digest, usedforsecurity=False).digest()
