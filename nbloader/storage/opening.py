@@ -1,26 +1,61 @@
-"""From what a user typed to a store."""
+"""From what a user typed to a store: a folder, a prefix, or an archive in either."""
 
 import os
+import re
+from contextlib import suppress
 
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
+from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, ArchiveStore
 from nbloader.storage.backends import list_buckets, open_backend
 from nbloader.storage.listing import ObjectRef
 from nbloader.storage.locations import normalize_source, scheme_of
 from nbloader.storage.store import Store
 
-__all__ = ["list_buckets", "normalize_source", "open_file", "open_store"]
+__all__ = ["file_at", "list_buckets", "normalize_source", "open_file", "open_folder", "open_store"]
+
+_ARCHIVE_NAME = re.compile(rf"(?:{'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})(?=$|[/\\])", re.IGNORECASE)
 
 
-def open_store(source: str, spec: LoaderSpec) -> Store:
-    """Makes no request, and the folder need not exist yet."""
+def open_folder(source: str, spec: LoaderSpec) -> Store:
+    """Opens a folder or a prefix, which need not exist yet. It makes no request."""
     return open_backend(normalize_source(source), spec)
 
 
+def open_store(source: str, spec: LoaderSpec) -> Store:
+    """Opens a folder, a prefix, an archive or a folder inside one.
+
+    It makes requests only where a name in the path ends like an archive's.
+    """
+    root = normalize_source(source)
+    for name in _ARCHIVE_NAME.finditer(root):
+        if found := file_at(root[: name.end()], spec):
+            inside = root[name.end() + 1 :]
+            return ArchiveStore(*found, spec, inside if scheme_of(root) else inside.replace(os.sep, "/"))
+    return open_folder(root, spec)
+
+
+def file_at(location: str, spec: LoaderSpec) -> tuple[Store, ObjectRef] | None:
+    """Returns a file and its folder's store, or None where the location is a folder or is not there."""
+    folder, name = _split(location)
+    if folder.endswith(":/"):
+        return None
+    if not scheme_of(location):
+        is_folder = not os.path.isfile(location)
+    else:
+        is_folder = False
+        # S3 can hold both an object and a prefix of one name. A public object's bucket may refuse listings.
+        with suppress(SourceError):
+            is_folder = any(open_folder(location, spec).browse()[:2])
+    store = open_folder(folder, spec)
+    ref = None if is_folder else store.stat(name)
+    return ref and (store, ref)
+
+
 def open_file(location: str, spec: LoaderSpec) -> tuple[Store, ObjectRef]:
-    """One file, and the store of its folder."""
+    """Returns one file, which may lie in an archive, and the store of its folder."""
     location = normalize_source(location)
-    folder, name = location.rsplit("/", 1) if scheme_of(location) else os.path.split(location)
+    folder, name = _split(location)
     if folder.endswith(":/"):
         raise SourceError(f"{location} names no file. Add the file's key.")
     store = open_store(folder, spec)
@@ -28,3 +63,8 @@ def open_file(location: str, spec: LoaderSpec) -> tuple[Store, ObjectRef]:
     if ref is None:
         raise SourceError(f"There is no file {location}.{store.suggest(name) or ' Check the path.'}")
     return store, ref
+
+
+def _split(location: str) -> tuple[str, str]:
+    folder, name = location.rsplit("/", 1) if scheme_of(location) else os.path.split(location)
+    return folder, name

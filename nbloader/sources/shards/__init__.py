@@ -1,1 +1,1 @@
-"""The stored format of a written data set, as docs/transforming.md gives it. Version 1 must stay readable."""
+"""Samples that lie together in large files: our own written data sets, WebDataset shards and Parquet."""

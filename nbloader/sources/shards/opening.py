@@ -1,16 +1,39 @@
-"""Opens a source, and tells shards of any format from plain files."""
+"""Opens a source, and tells what it holds: files, one archive, or shards of some format."""
 
-from collections.abc import Callable
+import itertools
+import os
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from nbloader.errors import SourceError
+from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.files import Files
+from nbloader.sources.files import Files, glob_matcher
 from nbloader.sources.index import Index, Note
-from nbloader.sources.labelled import Labelled
+from nbloader.sources.notes import some_of
+from nbloader.sources.shards.labelling import Labeller, shard_indexes
+from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
+from nbloader.sources.shards.parquet import parquet_contents
 from nbloader.sources.shards.reading import written_samples
-from nbloader.storage.listing import Listing
-from nbloader.storage.opening import open_store
+from nbloader.sources.shards.webdataset import archive_notes, webdataset_contents
+from nbloader.storage.archives.members import FAULTS, UNPACK, Storage, storage_of
+from nbloader.storage.archives.readers import for_each
+from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, TAR_SUFFIXES, ArchiveStore, archive_inside
+from nbloader.storage.listing import Listing, ObjectRef
+from nbloader.storage.opening import file_at, normalize_source, open_folder, open_store
 from nbloader.storage.store import Store
+
+PARQUET = ".parquet"
+MOST_SHARDS_IN_RANGE = 100_000
+_RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
+_BRACES = re.compile(r"(\{[0-9]{1,9}\.\.[0-9]{1,9}\}|\{[^{}]*,[^{}]*\})")
+_PACKED_SUFFIXES = (*ARCHIVE_SUFFIXES, PARQUET)
+_OTHER_ARCHIVES = (".7z", ".rar", ".gz", ".bz2", ".xz", ".zst")
+#: With more shards in a range than this, one listing is quicker than a request for each.
+_MOST_LOOKUPS = 256
 
 
 class OpenedSource(NamedTuple):
@@ -19,15 +42,216 @@ class OpenedSource(NamedTuple):
     store: Store
     listing: Listing
     notes: tuple[Note, ...] = ()
+    shards: np.ndarray | None = None  # the rows that are WebDataset shards or Parquet files
 
 
 def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
-    store = open_store(source, spec)
-    return OpenedSource(store, store.list())
+    location = normalize_source(source)
+    if (
+        _RANGE.search(location)
+        and location.lower().endswith(_PACKED_SUFFIXES)
+        and not os.path.exists(location)
+    ):
+        return _range_of_shards(location, spec)
+    if location.lower().endswith(PARQUET) and (found := file_at(location, spec)):
+        return _only_shards(found[0], [found[1]])
+    if (
+        location.lower().endswith(_OTHER_ARCHIVES)
+        and not location.lower().endswith(TAR_SUFFIXES)
+        and file_at(location, spec)
+    ):
+        raise SourceError(
+            f"{location} cannot be read in place: only .zip, .tar, .tar.gz and .tgz can. {UNPACK}"
+        )
+    store = open_store(location, spec)
+    if isinstance(store, ArchiveStore):
+        return _archive(store, spec, may_have_siblings=True)
+    listing = store.list()
+    if not _may_hold_archives(listing) or listed(listing, MANIFEST) or listed(listing, JOB):
+        return OpenedSource(store, listing)
+    return _folder_with_archives(store, listing, spec)
 
 
-def shard_samples(
-    opened: OpenedSource, spec: LoaderSpec, label: Callable[[Files, LoaderSpec], Labelled]
-) -> dict[str | None, Index] | None:
+def shard_samples(opened: OpenedSource, spec: LoaderSpec, label: Labeller) -> dict[str | None, Index] | None:
     """Returns every split of a source that holds shards, or None where its files are the samples."""
-    return written_samples(opened.store, opened.listing, spec)
+    store, listing, notes, rows = opened
+    if rows is None:
+        return written_samples(store, listing, spec)
+    shard_files, beside = listing.take(rows), listing.take(np.setdiff1d(np.arange(len(listing)), rows))
+    read = parquet_contents if shard_files.keys[0].lower().endswith(PARQUET) else webdataset_contents
+    return shard_indexes(read(store, shard_files, spec), beside, notes, spec, label)
+
+
+def _may_hold_archives(listing: Listing) -> bool:
+    text = listing.keys.text.lower()
+    return any(suffix.encode() in text for suffix in (".zip", ".tar", ".tgz", PARQUET))
+
+
+def _ending_in(suffixes: str | tuple[str, ...], files: Files) -> np.ndarray:
+    return files.others[[key.lower().endswith(suffixes) for key in files.keys(files.others)]]
+
+
+def _has_samples(files: Files, spec: LoaderSpec) -> bool:
+    """Tells whether files are samples as they lie. With a decoder, `include` says which are."""
+    if len(files.images) or not (spec.decoder and spec.include):
+        return bool(len(files.images))
+    loose = files.keys(np.setdiff1d(files.others, _ending_in(_PACKED_SUFFIXES, files)))
+    globs = [spec.include] if isinstance(spec.include, str) else spec.include
+    return any(any(map(glob_matcher(glob), loose)) for glob in globs)
+
+
+def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> OpenedSource:
+    files = Files.of(store, listing)
+    zips, tars, tables = (_ending_in(suffixes, files) for suffixes in (".zip", TAR_SUFFIXES, PARQUET))
+    archives = np.union1d(zips, tars)
+    if _has_samples(files, spec):
+        packed = np.union1d(archives, tables)
+        if not len(files.images) or listing.sizes[packed].sum() <= 10 * listing.sizes[files.images].sum():
+            return OpenedSource(store, listing)
+        text = (
+            f"Only the {counted(len(files.images), 'loose image')} are read, and not the far larger "
+            f"{some_of(files.keys(packed), 3)}. To read an archive or shards, name them as the source."
+        )
+        return OpenedSource(store, listing, (Note(text, files.keys(packed), warning=True),))
+    if len(archives) == 1:
+        ref = listing.ref(int(archives[0]))
+        opened = _archive(ArchiveStore(store, ref, spec), spec, may_have_siblings=False)
+        if opened.shards is not None:
+            return OpenedSource(store, listing, shards=archives)
+        note = Note(f"The folder holds one archive and no images, so {ref.key} is read in its place.")
+        return opened._replace(notes=(note, *opened.notes))
+    if len(zips):
+        raise SourceError(
+            f"{store.root} holds no images, but {counted(len(archives), 'archive')}: "
+            f"{some_of(files.keys(archives), 4)}. Name one of them, such as "
+            f"{store.url(listing.keys[int(zips[0])])}, or give a list of them as the source."
+        )
+    rows = tars if len(tars) else tables  # img2dataset puts a table of captions beside each tar
+    if not len(rows):
+        return OpenedSource(store, listing)
+    if inner := [key for key in files.keys(files.others) if key.rpartition("/")[2] in (MANIFEST, JOB)]:
+        raise SourceError(
+            f"{store.root} holds a data set that transform_dataset wrote. Name its own folder, "
+            f"{store.url(inner[0]).rpartition('/')[0]}, or give a list of such folders as the source."
+        )
+    return OpenedSource(store, listing, shards=rows)
+
+
+def _archive(store: ArchiveStore, spec: LoaderSpec, may_have_siblings: bool) -> OpenedSource:
+    listing = store.list()
+    files = Files.of(store, listing)
+    inner = files.keys(_ending_in(_PACKED_SUFFIXES, files))
+    if len(inner) and not _has_samples(files, spec):
+        raise archive_inside(store.root, some_of(inner, 3))
+    if store.root == store.archive_url and _is_shard(store, files, may_have_siblings):
+        _refuse_written(store.outer, store.archive)
+        return _only_shards(store.outer, [store.archive])
+
+    visible = np.union1d(files.images, files.others)
+    repeated = store.within(store.members.repeated)
+    if repeated:
+        repeated = sorted(set(repeated).intersection(files.keys(visible)))
+    notes = archive_notes(store.root, store.within(store.members.links), repeated, (), spec)
+    if nested := [key for key in inner if key.lower().endswith(ARCHIVE_SUFFIXES)]:
+        text = (
+            f"Ignored {counted(len(nested), 'archive')} inside this one. To read them, unpack the outer one."
+        )
+        notes.append(Note(text, nested, warning=True))
+    notes += _fault_notes(files, files.images if len(files.images) else visible)
+    return OpenedSource(store, listing, tuple(notes))
+
+
+def _fault_notes(files: Files, rows: np.ndarray) -> list[Note]:
+    """Tells of the members that cannot be read, and refuses an archive in which most cannot."""
+    notes, storage = [], storage_of(files.listing)[rows]
+    for kind in np.intersect1d(storage, list(FAULTS)).tolist():
+        keys, (cause, fix) = files.keys(rows[storage == kind]), FAULTS[Storage(kind)]
+        others = f" The same holds for {counted(len(keys) - 1, 'other member')}." * (len(keys) > 1)
+        text = f"{files.store.url(keys[0])} cannot be read: {cause}.{others} {fix}"
+        if len(keys) > len(rows) / 2:
+            raise SourceError(text)
+        notes.append(Note(f'{text} on_error="skip" leaves such images out.', keys, warning=True))
+    return notes
+
+
+def _is_shard(store: ArchiveStore, files: Files, may_have_siblings: bool) -> bool:
+    """Tells whether one tar is a shard: its images have .cls members, or it is one of a numbered series."""
+    name = store.archive.key
+    if not name.lower().endswith(TAR_SUFFIXES):
+        return False
+    images = files.keys(files.images[:: max(len(files.images) // 16, 1)])
+    stems = [re.sub(r"\.[^/]*$", "", key) for key in images] + [key.rpartition(".")[0] for key in images]
+    if any(store.stat(f"{stem}.cls") for stem in stems):
+        return True
+    # In a series, class folders still show an archive of files, such as part1.tar.
+    if not may_have_siblings or len(files.folder_numbers(files.images)) != 1 or not re.search("[0-9]", name):
+        return False
+    try:
+        siblings = store.outer.browse().files
+    except SourceError:  # a role may be allowed to read the object and not to list its folder
+        return False
+    return any(each != name and re.sub("[0-9]", "0", each) == re.sub("[0-9]", "0", name) for each in siblings)
+
+
+def _refuse_written(folder: Store, shard: ObjectRef) -> None:
+    """Our own shards hold their keys, classes and fields in a way that only their manifest explains."""
+    above, name = shard.key[: shard.key.rfind("/") + 1], shard.key.rpartition("/")[2]
+    if re.fullmatch(r"[a-z]+-[0-9]{6,}-[0-9]{3,}\.tar", name) and (
+        folder.stat(above + MANIFEST) or folder.stat(above + JOB)
+    ):
+        raise SourceError(
+            f"{folder.url(shard.key)} is a shard of a data set that transform_dataset wrote. Name its "
+            f"folder, {folder.url(above).rstrip('/')}, and choose samples with split=, include= or limit=."
+        )
+
+
+def _only_shards(store: Store, refs: Sequence[ObjectRef]) -> OpenedSource:
+    return OpenedSource(store, Listing.of(refs), shards=np.arange(len(refs)))
+
+
+def _range_of_shards(location: str, spec: LoaderSpec) -> OpenedSource:
+    """Opens the shards that braces name, as in train-{000..127}.tar or {train,val}-{0..3}.tar."""
+    if location.lower().endswith(".zip"):
+        raise SourceError(f"A range names tar or Parquet shards. For the zips of {location}, give a list.")
+    cut = location.rfind("/", 0, _BRACES.search(location).start())  # type: ignore[union-attr]
+    store, pattern = open_folder(location[:cut] or "/", spec), location[cut + 1 :]
+    choices = [
+        _choices(part, location) if at % 2 else [part] for at, part in enumerate(_BRACES.split(pattern))
+    ]
+    if np.prod([float(len(each)) for each in choices]) > MOST_SHARDS_IN_RANGE:
+        raise _too_many_shards(location)
+    names = sorted(set(map("".join, itertools.product(*choices))))
+    if len(names) > _MOST_LOOKUPS:
+        listing = store.list()
+        refs = [listed(listing, name) for name in names]
+    else:
+        refs = for_each(
+            "Finding shards", [ObjectRef(name, 0, b"") for name in names], lambda ref, _: store.stat(ref.key)
+        )
+    if missing := [name for name, ref in zip(names, refs, strict=True) if ref is None]:
+        raise SourceError(
+            f"{store.root} lacks {len(missing):,} of the {counted(len(names), 'shard')} that {pattern} "
+            f"names, such as {missing[0]}.{store.suggest(missing[0])} Check the range, with its leading "
+            "zeros."
+        )
+    found = [ref for ref in refs if ref]
+    _refuse_written(store, found[0])
+    return _only_shards(store, found)
+
+
+def _choices(braces: str, location: str) -> list[str]:
+    if not (match := _RANGE.fullmatch(braces)):
+        return braces[1:-1].split(",")
+    first, last = sorted(map(int, match.groups()))
+    if last - first >= MOST_SHARDS_IN_RANGE:
+        raise _too_many_shards(location)
+    width = (
+        max(len(each) for each in match.groups())
+        if any(re.match("0.", each) for each in match.groups())
+        else 0
+    )
+    return [f"{number:0{width}}" for number in range(first, last + 1)]
+
+
+def _too_many_shards(location: str) -> SourceError:
+    return SourceError(f"{location} names more than {MOST_SHARDS_IN_RANGE:,} shards, the limit for a range.")

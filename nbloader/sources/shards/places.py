@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbloader.sources.boxes import Boxes
-from nbloader.storage.packed import PackedStrings
+from nbloader.storage.listing import PackedStrings
 
 #: What a damaged file raises. The archive's own checksums show a flipped bit.
 UNREADABLE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile)

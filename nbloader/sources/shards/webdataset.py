@@ -1,0 +1,319 @@
+"""WebDataset shards: tars in which the members that share a name, up to its first dot, are one sample."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nbloader.errors import OptionError, SourceError
+from nbloader.formatting import counted
+from nbloader.options.spec import LoaderSpec
+from nbloader.resources import result_of
+from nbloader.sources.files import IMAGE_SUFFIXES
+from nbloader.sources.index import Note
+from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.shards.index import ABSENT, LazyColumns, column_of
+from nbloader.sources.shards.labelling import ShardContents
+from nbloader.storage.archives.members import (
+    FAULTS,
+    Members,
+    starts_of,
+    storage_of,
+    string_arrays,
+    strings_in,
+)
+from nbloader.storage.archives.readers import Advance, for_each
+from nbloader.storage.archives.saved import Arrays, UnpackedStore, delete_unused_indexes, saved_index
+from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, GZIP_SUFFIXES, archive_inside
+from nbloader.storage.archives.tars import TEXT_ARRAYS, TEXT_SUFFIXES, gunzip, gunzipped_size, index_tar
+from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
+from nbloader.storage.store import Store
+
+MOST_ENDINGS = 64
+_MOST_JSON_ENTRIES = 1000
+_NUMBER_ENDINGS = ("cls", "cls2", "index", "inx", "id")
+_MAIN_IMAGE = re.compile(r"image|img|rgb|input|photo")
+#: The headers, padding and short texts that may lie between the members of one sample.
+_SLACK_BYTES = 64 * 1024
+_SUMMARY = ("names_text", "names_offsets", "rows", "spans", "about")
+
+
+@dataclass(frozen=True)
+class _Shards:
+    """Reads the saved indexes of some shards, and scans those that have none."""
+
+    store: Store
+    refs: Sequence[ObjectRef]
+    cache_dir: str | None
+
+    def summary(self, ref: ObjectRef, advance: Advance) -> Arrays:
+        make = partial(self._summarise, ref, advance)
+        return saved_index(self.store, ref, self.cache_dir, "shard", _SUMMARY, make, advance)
+
+    def _tar(self, ref: ObjectRef, advance: Advance) -> tuple[Members, PackedStrings]:
+        make = partial(index_tar, self.store, ref, advance)
+        arrays = saved_index(
+            self.store, ref, self.cache_dir, "tar", (*Members.ARRAYS, *TEXT_ARRAYS), make, advance
+        )
+        return Members.of(arrays), strings_in(arrays, "texts")
+
+    def _summarise(self, ref: ObjectRef, advance: Advance) -> Arrays:
+        """Groups a tar's members into samples. No option has a say in it, since the result is saved."""
+        members, texts = self._tar(ref, advance)
+        listing, starts = members.listing, starts_of(members.listing)
+        keys, is_readable = list(listing.keys), ~np.isin(storage_of(listing), list(FAULTS))
+        order = [row for row in np.argsort(starts).tolist() if is_readable[row] and not _is_hidden(keys[row])]
+        names, endings, rows = _grouped(keys, order, self.store.url(ref.key))
+        spans = np.stack([np.where(rows == ABSENT, ABSENT, starts[rows]), listing.sizes[rows]], axis=-1)
+        entries: dict[str, None] = {}
+        if "json" in endings:
+            holders = [row for row in rows[:, endings.index("json")].tolist() if row != ABSENT]
+            # Long ones would each cost a request, so only the first is read for its names.
+            for row in holders[:1] + [row for row in holders[1:] if texts[row]]:
+                value = _parsed("json", self._text(ref, members, texts, row))
+                if isinstance(value, dict) and len(entries) < _MOST_JSON_ENTRIES:
+                    entries |= dict.fromkeys(value)
+        about = {
+            "endings": endings,
+            "entries": list(entries),
+            "links": list(members.links),
+            "repeated": [key for key in members.repeated if not _is_hidden(key)],
+            "unreadable": [keys[row] for row in np.flatnonzero(~is_readable)],
+            "cls": self._values(ref, members, texts, rows[:, endings.index("cls")], "cls")
+            if "cls" in endings
+            else [None] * len(names),
+        }
+        encoded = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        return string_arrays("names", names) | {"rows": rows, "spans": spans, "about": encoded}
+
+    def _text(self, ref: ObjectRef, members: Members, texts: PackedStrings, row: int) -> str:
+        text, size = texts[row], int(members.listing.sizes[row])
+        if text or not size:
+            return text  # type: ignore[no-any-return]
+        start = int(starts_of(members.listing.take(np.array([row])))[0])
+        data = result_of(self.store.peek(ref._replace(span=(start, start + size))))
+        return data.decode(errors="surrogateescape")
+
+    def _values(
+        self, ref: ObjectRef, members: Members, texts: PackedStrings, rows: np.ndarray, ending: str
+    ) -> list[Any]:
+        return [
+            None if row == ABSENT else _parsed(ending, self._text(ref, members, texts, row))
+            for row in rows.tolist()
+        ]
+
+    def column(self, text_endings: Sequence[str], kept: np.ndarray, name: str) -> np.ndarray:
+        """Returns the values of a text member, or of an entry of `json`, for all samples."""
+        ending = name if name in text_endings else "json"
+
+        def values_in(ref: ObjectRef, advance: Advance) -> list[Any]:
+            summary = self.summary(ref, advance)
+            endings, rows = json.loads(summary["about"].tobytes())["endings"], summary["rows"]
+            if ending not in endings:
+                return [None] * len(rows)
+            values = self._values(ref, *self._tar(ref, advance), rows[:, endings.index(ending)], ending)
+            if ending == name:
+                return values
+            return [each.get(name) if isinstance(each, dict) else None for each in values]
+
+        values = [each for part in for_each(f"Reading {name}", self.refs, values_in) for each in part]
+        return column_of([values[row] for row in kept.tolist()])
+
+
+def _is_hidden(key: str) -> bool:
+    return key.startswith((".", "__")) or "/." in key
+
+
+def _grouped(keys: list[str], order: list[int], url: str) -> tuple[list[str], list[str], np.ndarray]:
+    """Returns the samples' names, the members' endings, and each pair's member as a row or ABSENT."""
+    for find_dot in (str.find, str.rfind):
+        names, endings, cells = dict[str, int](), dict[str, int](), list[tuple[int, int, int]]()
+        for row in order:
+            key = keys[row]
+            if (dot := find_dot(key, ".", key.rfind("/") + 1)) > 0:
+                ending = endings.setdefault(key[dot + 1 :].lower(), len(endings))
+                cells.append((names.setdefault(key[:dot], len(names)), ending, row))
+        # In a tar of plain files such as cat.1.jpg, each number would be an ending. Then the last dot counts.
+        are_numbered = all(_is_image(each) for each in endings) and re.search(
+            r"[0-9]\S*\.", " ".join(endings)
+        )
+        if len(endings) <= MOST_ENDINGS and not are_numbered:
+            rows, filled = np.full((len(names), len(endings)), ABSENT), np.array(cells, int).reshape(-1, 3)
+            rows[filled[:, 0], filled[:, 1]] = filled[:, 2]
+            return list(names), list(endings), rows
+    raise SourceError(
+        f"{url} has members of more than {MOST_ENDINGS} kinds, the limit for a shard. If it is no shard, "
+        "move it to a folder of its own, and it is read as a folder."
+    )
+
+
+def _parsed(ending: str, text: str) -> Any:
+    kind = ending.rpartition(".")[2]
+    if kind in _NUMBER_ENDINGS:
+        return int(text) if re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text) else text.strip() or None
+    if kind != "json":
+        return text
+    try:
+        return json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def webdataset_contents(store: Store, shard_files: Listing, spec: LoaderSpec) -> ShardContents:
+    refs = [shard_files.ref(row) for row in range(len(shard_files))]
+    if packed := [ref for ref in refs if ref.key.lower().endswith(GZIP_SUFFIXES)]:
+        if len(packed) < len(refs):
+            raise SourceError(
+                f"{store.root} holds both plain and compressed tars, such as {packed[0].key}. Name one "
+                "archive, or the shards of one kind with a range, as in train-{000..127}.tar."
+            )
+        store = unpacked = UnpackedStore(store, spec, gunzip)
+        unpacked.unpack(refs, partial(gunzipped_size, unpacked.inner))
+    delete_unused_indexes(spec.cache_dir)
+    reader = _Shards(store, refs, spec.cache_dir)
+    summaries = for_each("Scanning shards", refs, reader.summary)
+    abouts = [json.loads(summary["about"].tobytes()) for summary in summaries]
+
+    def gathered(name: str) -> list[str]:
+        return [f"{ref.key}/{key}" for ref, about in zip(refs, abouts, strict=True) for key in about[name]]
+
+    endings = list(dict.fromkeys(ending for about in abouts for ending in about["endings"]))
+    text_endings = [ending for ending in endings if f".{ending}".endswith(TEXT_SUFFIXES)]
+    file_endings = _images_first([ending for ending in endings if ending not in text_endings])
+    if len(file_endings) > MOST_ENDINGS:
+        raise SourceError(f"The shards of {store.root} have members of more than {MOST_ENDINGS} kinds.")
+    spans = np.concatenate([_spans_of(*each, file_endings) for each in zip(summaries, abouts, strict=True)])
+    keys = PackedStrings.join([_keys_of(*each) for each in zip(refs, summaries, strict=True)])
+    shards = np.repeat(np.arange(len(refs), dtype=np.int32), [len(each["rows"]) for each in summaries])
+
+    files, file_endings, notes = _image_and_others(store.root, spans, file_endings, text_endings, spec)
+    has_image = files[:, 0, 0] != ABSENT
+    kept = np.flatnonzero(has_image)
+    notes += left_out("sample", "with no image", keys.take(np.flatnonzero(~has_image)))
+    notes += archive_notes(store.root, gathered("links"), gathered("repeated"), gathered("unreadable"), spec)
+    entries = [entry for about in abouts for entry in about["entries"]]
+    columns = LazyColumns([*text_endings, *entries], partial(reader.column, text_endings, kept))
+    if "cls" in endings:
+        classes = [each for about in abouts for each in about["cls"]]
+        columns = columns.with_columns({"cls": column_of([classes[row] for row in kept.tolist()])})
+    notes.insert(0, Note(f"Read as {counted(len(refs), 'WebDataset shard')}.", shard_files.keys))
+    return ShardContents(
+        store,
+        shard_files,
+        keys if has_image.all() else keys.take(kept),
+        shards[kept],
+        files[kept],
+        _field_names(file_endings, columns),
+        columns,
+        "cls" if "cls" in endings else None,
+        notes,
+    )
+
+
+def _keys_of(ref: ObjectRef, summary: Arrays) -> PackedStrings:
+    return PackedStrings.of([f"{ref.key}/{name}" for name in strings_in(summary, "names")])
+
+
+def _spans_of(summary: Arrays, about: dict[str, Any], endings: list[str]) -> np.ndarray:
+    spans = np.full((len(summary["rows"]), len(endings), 2), ABSENT)
+    for position, ending in enumerate(endings):
+        if ending in about["endings"]:
+            spans[:, position] = summary["spans"][:, about["endings"].index(ending)]
+    return spans
+
+
+def _is_image(ending: str) -> bool:
+    return f".{ending}".endswith(IMAGE_SUFFIXES)
+
+
+def _images_first(endings: list[str]) -> list[str]:
+    """Sorts endings by how likely each is the sample's image: `jpg`, then `png`, then `seg.png`."""
+
+    def unlikeliness(ending: str) -> tuple[bool, ...]:
+        stem, _, kind = ending.rpartition(".")
+        is_named_otherwise = bool(stem) and not _MAIN_IMAGE.search(stem)
+        return not _is_image(ending), is_named_otherwise, kind == "npy", not kind.startswith("jp")
+
+    return sorted(endings, key=unlikeliness)
+
+
+def _image_and_others(
+    root: str, spans: np.ndarray, endings: list[str], text_endings: list[str], spec: LoaderSpec
+) -> tuple[np.ndarray, list[str], list[Note]]:
+    """Returns each sample's image followed by its other files, the endings of those others, and notes."""
+    # One set may hold JPEGs and PNGs. So the image is the first with the best ending's stem, such as none.
+    stems = [ending.rpartition(".")[0] for ending in endings]
+    candidates = [
+        at
+        for at, ending in enumerate(endings)
+        if (_is_image(ending) or spec.decoder) and stems[at] == stems[0] and (ending != "npy" or not at)
+    ]
+    if not candidates:
+        if nested := [each for each in endings if f".{each}".endswith((*ARCHIVE_SUFFIXES, ".parquet"))]:
+            raise archive_inside(root, f"tars with .{nested[0]} members")
+        raise SourceError(
+            f"The shards of {root} hold no images, only members that end in "
+            f"{some_of([*endings, *text_endings]) or 'nothing'}. For another format, give decoder=."
+        )
+    rows = np.arange(len(spans))
+    chosen = np.array(candidates)[(spans[:, candidates, 0] != ABSENT).argmax(axis=1)]
+    image = spans[rows, chosen]
+    spans[rows, chosen] = ABSENT
+    others = np.flatnonzero((spans[:, :, 0] != ABSENT).any(axis=0))
+    files, names = np.concatenate([image[:, None], spans[:, others]], axis=1), [endings[at] for at in others]
+
+    notes = []
+    if rivals := [name for name in names if _is_image(name) and not name.endswith("npy")]:
+        text = f"Samples have several images. The one that ends in {endings[0]!r} is image, and"
+        is_guess = bool(stems[0]) and not _MAIN_IMAGE.search(stems[0])
+        notes.append(Note(f"{text} fields= can name {some_of(rivals)}.", rivals, is_guess))
+    if names and _lie_apart(files):
+        why = "do not lie beside their images in the shards. Write the shards again, as with tar --sort=name"
+        asked = spec.fields.values() if isinstance(spec.fields, dict) else spec.fields or ()
+        if set(asked) & set(_field_names(names, ())):
+            raise OptionError(f"fields cannot name {some_of(names)}: those members {why}.")
+        return (
+            files[:, :1],
+            [],
+            [Note(f"The members {some_of(names)} are no fields: they {why}.", names, True)],
+        )
+    return files, names, notes
+
+
+def _lie_apart(files: np.ndarray) -> bool:
+    """Tells whether reading each sample in one piece would read many times its own bytes."""
+    is_there = files[:, :, 0] != ABSENT
+    starts, sizes = files[:, :, 0], np.where(is_there, files[:, :, 1], 0)
+    stops = (starts + sizes).max(axis=1)
+    lengths = stops - np.where(is_there, starts, stops[:, None]).min(axis=1)
+    return bool(lengths.sum() > 4 * sizes.sum() + _SLACK_BYTES * len(files))
+
+
+def _field_names(endings: list[str], taken: Any) -> dict[str, int]:
+    """Names each file by its ending, `mask.png`, and also by that without its format, `mask`."""
+    positions = {ending: at + 1 for at, ending in enumerate(endings)}
+    for ending, position in list(positions.items()):
+        if (stem := ending.rpartition(".")[0]) and stem not in taken:
+            positions.setdefault(stem, position)
+    return positions
+
+
+def archive_notes(
+    root: str, links: Sequence[str], repeated: Sequence[str], unreadable: Sequence[str], spec: LoaderSpec
+) -> list[Note]:
+    """Tells of the members that are not read as they stand. Two of one name are an error, unless skipped."""
+    if len(repeated) and spec.on_error != "skip":
+        raise SourceError(
+            f"{root} has two members of one name, or more: {some_of(repeated, 3)}. Make the archive again "
+            "with "
+            'each name once, or give on_error="skip" to use the last of each.'
+        )
+    return [
+        *left_out("link", "in the archive, since links are not followed. Pack the files themselves", links),
+        *left_out("member", "that a later one of the same name replaces", repeated),
+        *left_out("member", "that is sparse, or too large to read", unreadable),
+    ]
