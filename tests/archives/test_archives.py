@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import nbloader
+from nbloader.errors import SourceError
 from tests.archives.loading import JPEGS, PETS, dataset, values, warned
 from tests.support.archives import write_tar, write_zip
 from tests.support.batches import KEYED, by_key
@@ -69,9 +70,9 @@ def test_a_folder_inside_has_its_own_keys_and_label_files(data, published, name)
     expected = [("images/0.jpg", 1), ("images/1.jpg", 0), ("images/2.jpg", 1)]
     assert values(f"{source}/set", ("key", "label"), labels="labels.csv") == expected
     assert values(f"{source}/set/images/", "label", labels=f"{source}/set/labels.csv") == [1, 0, 1]
-    with pytest.raises(nbloader.SourceError, match=r"no folder 'images' .* Did you mean 'set/images'"):
+    with pytest.raises(SourceError, match=r"no folder 'images' .* Did you mean 'set/images'"):
         dataset(f"{source}/images")
-    with pytest.raises(nbloader.SourceError, match=r"labels.csv is a file"):
+    with pytest.raises(SourceError, match=r"labels.csv is a file"):
         dataset(f"{source}/set/labels.csv")
 
 
@@ -199,7 +200,7 @@ def test_a_folder_with_one_archive_loads_it_and_says_so(data, published):
 
 def test_several_zips_are_refused_with_a_way_out_that_works(data):
     sources = [write_zip(data / name, PETS) for name in ("a.zip", "b.zip")]
-    with pytest.raises(nbloader.SourceError, match=r"2 archives.*such as .*a\.zip, or give a list"):
+    with pytest.raises(SourceError, match=r"2 archives.*such as .*a\.zip, or give a list"):
         dataset(data)
     assert values(sources, "key") == [f"{number}/{key}" for number in range(2) for key in PETS]
 

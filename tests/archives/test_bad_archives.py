@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import nbloader
+from nbloader.errors import DecodeError, ReadError, SourceError
 from nbloader.progress import reporting_to
 from nbloader.storage.archives import members, saved, store, tars
 from nbloader.storage.cache.folder import KEEP_FREE
@@ -48,7 +49,7 @@ def test_an_archive_that_is_cut_anywhere_is_refused(data, name):
     end = len(whole.rstrip(b"\0"))
     for length in {*range(512, end, 512), *range(300, end, 701), end - 1}:
         (data / name).write_bytes(whole[:length])
-        with pytest.raises(nbloader.SourceError, match=r"cut short.* copy it again"):
+        with pytest.raises(SourceError, match=r"cut short.* copy it again"):
             dataset(data / name)
 
 
@@ -59,7 +60,7 @@ def test_a_tar_with_a_damaged_header_or_an_unwritten_end_is_refused(data, publis
     (data / "zeros.tar").write_bytes(whole[: whole.index(b"dog/1.jpg")] + bytes(5_000_000))
     root = published(data)
     for name in ("header.tar", "zeros.tar"):
-        with pytest.raises(nbloader.SourceError, match=r"cut short or damaged"):
+        with pytest.raises(SourceError, match=r"cut short or damaged"):
             dataset(f"{root}/{name}")
 
 
@@ -83,7 +84,7 @@ def test_a_file_that_is_no_such_archive_says_what_it_is(data, name, content, mes
     data.mkdir()
     (data / name).write_bytes(content)
     for source in (data, data / name):
-        with pytest.raises(nbloader.SourceError, match=message):
+        with pytest.raises(SourceError, match=message):
             dataset(source)
 
 
@@ -97,11 +98,11 @@ def test_a_file_that_is_no_such_archive_says_what_it_is(data, name, content, mes
     ],
 )
 def test_members_that_cannot_be_read(data, field, value, cause):
-    with pytest.raises(nbloader.SourceError, match=cause):
+    with pytest.raises(SourceError, match=cause):
         dataset(edit_entries(write_zip(data / "all.zip", PETS), PETS, field, value))
     source = edit_entries(write_zip(data / "one.zip", PETS), ["dog/0.jpg"], field, value)
     assert "dog/0.jpg cannot be read" in warned(source)
-    with pytest.raises(nbloader.DecodeError, match=cause):
+    with pytest.raises(DecodeError, match=cause):
         delivered(source)
     assert delivered(source, on_error="skip")[0] == [key for key in PETS if key != "dog/0.jpg"]
 
@@ -111,7 +112,7 @@ def test_a_member_whose_checksum_fails_is_named_and_can_be_skipped(data, publish
     source = write_zip(data / "x.zip", PETS, method)
     flip(source, source.read_bytes().index(b"dog/0.jpg") - 40)  # near the end of the member before it
     source = f"{published(data)}/x.zip"
-    with pytest.raises(nbloader.DecodeError, match=r"x.zip/cat/2.jpg cannot be read: .*checksum fails"):
+    with pytest.raises(DecodeError, match=r"x.zip/cat/2.jpg cannot be read: .*checksum fails"):
         delivered(source)
     for workers in (0, 2):
         keys, loader = delivered(source, on_error="skip", num_workers=workers)
@@ -124,7 +125,7 @@ def test_a_member_whose_checksum_fails_is_named_and_can_be_skipped(data, publish
 
 def test_a_member_never_expands_beyond_its_stated_size(data):
     source = write_zip(data / "x.zip", {"a.jpg": bytes(5_000_000)}, zipfile.ZIP_DEFLATED)
-    with pytest.raises(nbloader.DecodeError, match=r"checksum fails"):
+    with pytest.raises(DecodeError, match=r"checksum fails"):
         read_all(store_at(edit_entries(source, ["a.jpg"], SIZE, 100)))
 
 
@@ -137,7 +138,7 @@ def test_an_archive_that_is_replaced_is_noticed_and_indexed_anew(data, s3, write
     write(data / name, {"a/0.jpg": JPEGS[0]} | PETS)
     s3.client.upload_file(str(data / name), *uri.removeprefix("s3://").split("/", 1))
     for samples, source in zip(loaded, (data / name, uri), strict=True):
-        with pytest.raises(nbloader.ReadError, match=r"changed.*again"):
+        with pytest.raises(ReadError, match=r"changed.*again"):
             samples[0]
         assert len(values(source, "image")) == 7
 
@@ -146,7 +147,7 @@ def test_archives_inside_an_archive(data):
     inner = write_zip(data / "inner.zip", PETS).read_bytes()
     source = write_zip(data / "outer.zip", {"train.zip": inner, "labels.csv": "a,b"})
     for location in (source, source / "train.zip", source / "train.zip" / "cat"):
-        with pytest.raises(nbloader.SourceError, match=r"train\.zip.* Unpack the outer one"):
+        with pytest.raises(SourceError, match=r"train\.zip.* Unpack the outer one"):
             dataset(location)
     assert "Ignored 1 archive inside" in warned(write_tar(data / "mixed.tar", PETS | {"more.zip": inner}))
 
@@ -155,7 +156,7 @@ def test_archives_inside_an_archive(data):
 @pytest.mark.parametrize(("write", "name"), [(write_zip, "x.zip"), (write_tar, "x.tar")])
 def test_two_members_of_one_name(data, write, name):
     source = write(data / name, [*PETS.items(), ("./cat/0.jpg", JPEGS[9]), *[(".DS_Store", b"")] * 2])
-    with pytest.raises(nbloader.SourceError, match=r"two members of one name, or more: 'cat/0.jpg'. Make"):
+    with pytest.raises(SourceError, match=r"two members of one name, or more: 'cat/0.jpg'. Make"):
         dataset(source)
     assert len(dataset(source / "dog")) == 3
     assert "the same name replaces" in warned(source, on_error="skip")
@@ -182,13 +183,13 @@ def test_a_name_is_never_a_path_and_a_link_is_not_followed(tmp_path, data, cache
 @pytest.mark.parametrize(("write", "name"), [(write_zip, "x.zip"), (write_tar, "x.tar")])
 def test_too_many_members_are_refused(data, monkeypatch, write, name):
     monkeypatch.setattr(members, "MOST_MEMBERS", 5)
-    with pytest.raises(nbloader.SourceError, match=r"more than 5 members"):
+    with pytest.raises(SourceError, match=r"more than 5 members"):
         dataset(write(data / name, PETS))
 
 
 def test_a_tar_gz_that_expands_too_far_is_refused_and_leaves_nothing(data, cache_dir, monkeypatch):
     monkeypatch.setattr(members, "FREE_EXPANSION_BYTES", 10**6)
-    with pytest.raises(nbloader.SourceError, match=r"expands more than 200 times"):
+    with pytest.raises(SourceError, match=r"expands more than 200 times"):
         dataset(write_tar(data / "x.tgz", {"a.jpg": bytes(20 * 10**6)}))
     assert copies_in(cache_dir) == []
 
@@ -203,13 +204,11 @@ def large_tgz(data):
 
 
 def test_too_little_room_is_told_before_anything_is_unpacked(large_tgz, cache_dir, monkeypatch):
-    with pytest.raises(
-        nbloader.SourceError, match=r"needs at least 5\.0\dMB.* 1\.00MB.*cache_dir=, or raise"
-    ):
+    with pytest.raises(SourceError, match=r"needs at least 5\.0\dMB.* 1\.00MB.*cache_dir=, or raise"):
         dataset(large_tgz, cache_size="1MB")
     usage = shutil.disk_usage(large_tgz)._replace(free=KEEP_FREE + 2 * 10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(nbloader.SourceError, match=r"needs at least 5\.0\dMB.* 2\.00MB.*cache_dir=\.$"):
+    with pytest.raises(SourceError, match=r"needs at least 5\.0\dMB.* 2\.00MB.*cache_dir=\.$"):
         dataset(large_tgz)
     assert copies_in(cache_dir) == []
 
@@ -217,7 +216,7 @@ def test_too_little_room_is_told_before_anything_is_unpacked(large_tgz, cache_di
 def test_room_is_also_checked_while_unpacking(large_tgz, cache_dir, monkeypatch):
     monkeypatch.setattr(store, "gunzipped_size", lambda store, ref: 1)
     monkeypatch.setattr(saved, "_CHECK_ROOM_EVERY", 1000)
-    with pytest.raises(nbloader.SourceError, match=r"needs at least"):
+    with pytest.raises(SourceError, match=r"needs at least"):
         dataset(large_tgz, cache_size="4.5MB")
     assert copies_in(cache_dir) == []
 
@@ -225,7 +224,7 @@ def test_room_is_also_checked_while_unpacking(large_tgz, cache_dir, monkeypatch)
 def test_a_copy_that_is_long_unused_makes_room(large_tgz, cache_dir):
     other = shutil.copy(large_tgz, large_tgz.with_name("other.tgz"))
     dataset(large_tgz, cache_size="8MB")
-    with pytest.raises(nbloader.SourceError, match=r"needs at least"):
+    with pytest.raises(SourceError, match=r"needs at least"):
         dataset(other, cache_size="8MB")
     (first,) = copies_in(cache_dir)
     os.utime(first.parent, (0, 0))

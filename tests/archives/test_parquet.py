@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import nbloader
+from nbloader.errors import SourceError
 from tests.archives.loading import JPEGS, dataset, pixels, quietly, values, warned
 from tests.support.archives import folder_as_parquet, write_parquet
 from tests.support.batches import KEYED, keys_of
@@ -124,9 +125,9 @@ def test_plain_parquet_with_a_column_of_bytes(data):
 
 def test_paths_without_bytes(data):
     paths = [{"bytes": None, "path": f"/home/photos/{n}.jpg"} for n in range(2)]
-    with pytest.raises(nbloader.SourceError, match=r"paths but no bytes in its column 'image'.*embedded"):
+    with pytest.raises(SourceError, match=r"paths but no bytes in its column 'image'.*embedded"):
         dataset(write_parquet(data / "a.parquet", {"image": paths, "n": [b"", b""]}, {"image": IMAGE}))
-    with pytest.raises(nbloader.SourceError, match=r"no image bytes.*this file in labels="):
+    with pytest.raises(SourceError, match=r"no image bytes.*this file in labels="):
         dataset(write_parquet(data / "b.parquet", {"file": ["a.jpg"], "label": [0]}))
     mixed = write_parquet(
         data / "c.parquet", {"image": [*paths, {"bytes": JPEGS[0], "path": None}]}, {"image": IMAGE}
@@ -138,17 +139,17 @@ def test_paths_without_bytes(data):
 def test_bad_files(data, monkeypatch):
     source = write_parquet(data / "x.parquet", {"image": [*JPEGS[:2], b"broken"]}, {"image": IMAGE})
     assert len(quietly(keys_of, nbloader.load(source, on_error="skip", fields=KEYED))) == 2
-    with pytest.raises(nbloader.SourceError, match=r"needs at least .*cache_dir="):
+    with pytest.raises(SourceError, match=r"needs at least .*cache_dir="):
         dataset(source, cache_size=100, cache_dir=data / ".small")
     write_parquet(data / "y.parquet", {"picture": JPEGS[:2]}, {"picture": IMAGE})
-    with pytest.raises(nbloader.SourceError, match=r"not one data set"):
+    with pytest.raises(SourceError, match=r"not one data set"):
         dataset(data)
     source.write_bytes(source.read_bytes()[:-20])
-    with pytest.raises(nbloader.SourceError, match=r"x\.parquet is cut short"):
+    with pytest.raises(SourceError, match=r"x\.parquet is cut short"):
         dataset(source)
     source.write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(nbloader.SourceError, match=r"git lfs pull"):
+    with pytest.raises(SourceError, match=r"git lfs pull"):
         dataset(source)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(nbloader.SourceError, match=r"pip install pyarrow"):
+    with pytest.raises(SourceError, match=r"pip install pyarrow"):
         dataset(source)

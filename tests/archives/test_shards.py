@@ -1,6 +1,8 @@
 """WebDataset shards, as the webdataset library and img2dataset write them."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,11 +10,13 @@ import torch
 from PIL import Image
 
 import nbloader
+from nbloader.errors import OptionError, SourceError
 from nbloader.progress import reporting_to
 from tests.archives.loading import JPEGS, PETS, dataset, pixels, quietly, values, warned
 from tests.support.archives import folder_as_shards, write_shards, write_tar
 from tests.support.batches import KEYED, by_key, keys_of
 from tests.support.images import encoded, write_files
+from tests.support.s3_server import free_port
 
 MASK = np.arange(16 * 24, dtype=np.uint8).reshape(16, 24) // 7
 
@@ -61,7 +65,7 @@ def test_other_members_and_the_entries_of_json_are_fields(shards, published):
     assert (captions[3], patients[3], whole[3]["weight"]) == ("picture 3 é", "p1", 0)
     assert torch.equal(ages, torch.arange(12) / 2)
     assert embeddings[:, 0].tolist() == same[:, 0].tolist() == list(range(12))
-    with pytest.raises(nbloader.OptionError, match=r"Did you mean 'patient'"):
+    with pytest.raises(OptionError, match=r"Did you mean 'patient'"):
         dataset(shards, fields=("image", "patiant"))
 
 
@@ -77,9 +81,9 @@ def test_a_range_names_some_shards(shards, published):
     root = published(shards)
     assert values(f"{root}/part-{{001..002}}.tar", "key") == KEYS[4:]
     assert values(f"{root}/part-00{{0..0}}.tar", "key") == KEYS[:4]
-    with pytest.raises(nbloader.SourceError, match=r"lacks 1 of the 4 shards.*part-003\.tar"):
+    with pytest.raises(SourceError, match=r"lacks 1 of the 4 shards.*part-003\.tar"):
         dataset(f"{root}/part-{{000..003}}.tar")
-    with pytest.raises(nbloader.SourceError, match=r"limit for a range"):
+    with pytest.raises(SourceError, match=r"limit for a range"):
         dataset(f"{root}/part-{{0..999999999}}.tar")
 
 
@@ -156,11 +160,11 @@ def test_the_options_that_label_samples(shards, data):
     write_files(data, {"labels.csv": "id,label,size\ns05,b,7\ns02,a,9\n"})
     chosen = values(shards, ("key", "label", "size", "txt"), labels=data / "labels.csv", label_column="label")
     assert chosen == [(KEYS[2], 0, 9, "picture 2 é"), (KEYS[5], 1, 7, "picture 5 é")]
-    with pytest.raises(nbloader.OptionError, match=r"Did you mean 'age'"):
+    with pytest.raises(OptionError, match=r"Did you mean 'age'"):
         dataset(shards, label_column="agee")
 
 
-def test_resuming_and_ranks_are_exact(shards, monkeypatch):
+def test_the_shuffle_is_full_and_resuming_is_exact(shards):
     options = {"fields": KEYED, "size": 8, "batch_size": 2, "seed": 0}
     first, second = nbloader.load(shards, **options), nbloader.load(shards, **options)
     batches = iter(first)
@@ -169,13 +173,39 @@ def test_resuming_and_ranks_are_exact(shards, monkeypatch):
     rest = by_key(second)
     assert rest == by_key(batches)
     assert KEYS == sorted(order := begun + [key for key, _ in rest]) != order
-    shares = []
-    for rank in range(2):
-        monkeypatch.setenv("RANK", str(rank))
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        shares.append(keys_of(nbloader.load(shards, distributed=True, **options)))
-    assert len(shares[0]) == len(shares[1])
-    assert sorted(shares[0] + shares[1]) == KEYS
+
+
+RANK = """
+import json, pathlib, sys
+import torch.distributed as dist
+import nbloader
+from nbloader.sources.shards import webdataset
+
+dist.init_process_group("gloo")
+unpacked, gunzip = [], webdataset.gunzip
+webdataset.gunzip = lambda store, ref, *rest: unpacked.append(ref.key) or gunzip(store, ref, *rest)
+keys = [key for batch in nbloader.load(sys.argv[1], fields="key", distributed=True) for key in batch]
+pathlib.Path(sys.argv[2], f"{dist.get_rank()}.json").write_text(json.dumps([unpacked, keys]))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_ranks_unpack_once_and_get_even_shares_of_uneven_shards(data, tmp_path):
+    for shard, count in enumerate([1, 2, 9]):
+        write_tar(data / f"{shard}.tgz", {f"{n}.jpg": JPEGS[n] for n in range(count)})
+    write_files(tmp_path, {"rank.py": RANK})
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    subprocess.run(
+        [sys.executable, *launch, f"--master-port={free_port()}", tmp_path / "rank.py", data, tmp_path],
+        check=True,
+    )
+    unpacked, shares = zip(
+        *(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)), strict=True
+    )
+    assert sorted(unpacked[0] + unpacked[1]) == ["0.tgz", "1.tgz", "2.tgz"]
+    assert [len(share) for share in shares] == [6, 6]
+    assert sorted(shares[0] + shares[1]) == values(data, "key")
 
 
 def test_shards_in_s3_are_read_once_with_progress(shards, s3, proxy):
@@ -195,7 +225,7 @@ def test_members_need_not_be_neighbours(data):
     source = write_tar(data / "x.tar", files | {"._0.jpg": b"fork"})
     assert values(source, ("key", "label")) == [(f"x.tar/{n}", n) for n in range(3)]
     assert "1 sample with no image" in warned(source)
-    with pytest.raises(nbloader.OptionError, match=r"--sort=name"):
+    with pytest.raises(OptionError, match=r"--sort=name"):
         dataset(source, fields=("image", "seg.png"))
 
 
@@ -217,15 +247,15 @@ def test_bad_shards(data):
     good = {"a.jpg": JPEGS[0], "a.cls": "0"}
     write_tar(data / "0.tar", good)
     write_tar(data / "1.tar", [*good.items(), ("a.jpg", JPEGS[1]), ("b.jpg", b"broken"), ("b.cls", "0")])
-    with pytest.raises(nbloader.SourceError, match=r"two members of one name.*1\.tar/a\.jpg"):
+    with pytest.raises(SourceError, match=r"two members of one name.*1\.tar/a\.jpg"):
         dataset(data)
     assert len(quietly(keys_of, quietly(nbloader.load, data, on_error="skip", fields=KEYED))) == 2
     (data / "1.tar").write_bytes((data / "0.tar").read_bytes()[:700])
-    with pytest.raises(nbloader.SourceError, match=r"1\.tar is cut short"):
+    with pytest.raises(SourceError, match=r"1\.tar is cut short"):
         dataset(data)
     for name in ("0.tar", "1.tar"):
         write_tar(data / name, {"a.dcm": JPEGS[0], "a.cls": "0"})
-    with pytest.raises(nbloader.SourceError, match=r"no images, only members that end in 'dcm'.*decoder="):
+    with pytest.raises(SourceError, match=r"no images, only members that end in 'dcm'.*decoder="):
         dataset(data)
     assert values(data, "image", decoder=Image.open)[0].size == (24, 16)
 
@@ -235,5 +265,5 @@ def test_a_written_data_set_is_never_read_as_foreign_shards(data):
     result = nbloader.transform_dataset(source, lambda sample: sample, data / "sets" / "small", num_workers=0)
     assert values(data / "sets" / "small", "key") == list(PETS)
     for location in (data / "sets", result.shards[0], data / "sets/small/shard-{000000..000001}-000.tar"):
-        with pytest.raises(nbloader.SourceError, match=r"transform_dataset wrote\. Name its .*sets/small"):
+        with pytest.raises(SourceError, match=r"transform_dataset wrote\. Name its .*sets/small"):
             dataset(location)

@@ -43,6 +43,7 @@ class OpenedSource(NamedTuple):
     listing: Listing
     notes: tuple[Note, ...] = ()
     shards: np.ndarray | None = None  # the rows that are WebDataset shards or Parquet files
+    spec: LoaderSpec | None = None  # the options to label it by, where they are not the given ones
 
 
 def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
@@ -74,7 +75,7 @@ def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
 
 def shard_samples(opened: OpenedSource, spec: LoaderSpec, label: Labeller) -> dict[str | None, Index] | None:
     """Returns every split of a source that holds shards, or None where its files are the samples."""
-    store, listing, notes, rows = opened
+    store, listing, notes, rows, _ = opened
     if rows is None:
         return written_samples(store, listing, spec)
     shard_files, beside = listing.take(rows), listing.take(np.setdiff1d(np.arange(len(listing)), rows))
@@ -119,6 +120,9 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
         if opened.shards is not None:
             return OpenedSource(store, listing, shards=archives)
         note = Note(f"The folder holds one archive and no images, so {ref.key} is read in its place.")
+        beside = spec.labels if isinstance(spec.labels, str) and not os.path.exists(spec.labels) else ""
+        if listed(listing, beside) and not listed(opened.listing, beside):
+            opened = opened._replace(spec=spec.replace(labels=store.url(beside)))
         return opened._replace(notes=(note, *opened.notes))
     if len(zips):
         raise SourceError(

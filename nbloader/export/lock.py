@@ -1,0 +1,171 @@
+"""The lock that lets one job at a time write to a destination, in a folder or in S3.
+
+It is a file that only one job can create, and that its holder writes anew every few seconds. The file of a
+job that was killed stays behind. The next job takes over by creating the file with the next number, so of
+two that try, one wins, and a holder that was only paused finds out.
+"""
+
+import json
+import os
+import re
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from nbloader.errors import NbloaderError, ReadError, StateError
+from nbloader.progress import progress
+from nbloader.resources import POLL_SECONDS, PerProcess, ThreadPool, result_of
+from nbloader.storage.listing import ObjectRef
+from nbloader.storage.store import Store
+
+LOCK = re.compile(r"nbloader-lock-([0-9]+)\.json")
+RENEW_SECONDS = 5.0
+#: A lock from another machine is given up once it is seen not to change for so long. No clocks are compared.
+ABANDONED_SECONDS = 30.0
+
+_held_here: PerProcess[set[str]] = PerProcess(set)
+
+
+class DestinationLock:
+    """Is held from `acquire` to `release`. `list_keys` lists the destination anew."""
+
+    def __init__(self, store: Store, list_keys: Callable[[], Iterable[str]]) -> None:
+        self._store, self._list_keys = store, list_keys
+        self._holder = _this_process() | {"token": uuid.uuid4().hex}
+        self._abandoned: set[ObjectRef] = set()
+        self._number = 0
+        self._is_lost = False
+        self._released = threading.Event()
+        self._renewing: Any = None
+
+    def require_free(self, keys: Iterable[str]) -> list[str]:
+        """Raises where a lock among these keys belongs to a job that runs. Returns the abandoned ones."""
+        locks = [key for key in keys if LOCK.fullmatch(key)]
+        for key in locks:
+            if (ref := self._store.stat(key)) and ref not in self._abandoned:
+                self._require_abandoned(ref)
+                self._abandoned.add(ref)
+        return locks
+
+    def acquire(self) -> None:
+        abandoned = self.require_free(self._list_keys())
+        number = max((int(LOCK.findall(key)[0]) for key in abandoned), default=0) + 1
+        _held_here.get().add(self._holder["token"])
+        if not self._store.create(_name_of(number), self._content(0)):
+            raise self._taken(_name_of(number))
+        self._number = number
+        self._renewing = ThreadPool("lock", 1).submit(self._renew)
+        for key in abandoned:
+            self._store.delete(key)
+        # A job that came between the listing and now may have taken another number.
+        if others := [key for key in self._list_keys() if LOCK.fullmatch(key) and key != _name_of(number)]:
+            raise self._taken(others[0])
+
+    def require_held(self, *, look: bool = False) -> None:
+        """Raises where another job has taken over. Without `look` it goes by the last renewal."""
+        if self._is_lost or (look and not self._is_held()):
+            raise StateError(
+                f"Another job has taken over {self._store.root}, since this one gave no sign of life for "
+                f"{ABANDONED_SECONDS:g} s. Let that job finish, or name another destination."
+            )
+
+    def release(self) -> None:
+        self._released.set()
+        _held_here.get().discard(self._holder["token"])
+        with suppress(NbloaderError):  # the next job finds it abandoned
+            if self._renewing:
+                result_of(self._renewing)
+            if self._number and self._is_held():
+                self._store.delete(_name_of(self._number))
+
+    def _renew(self) -> None:
+        count = 0
+        while not self._is_lost and not self._released.wait(RENEW_SECONDS):
+            count += 1
+            with suppress(NbloaderError):  # an outage is for the job's own writes to report
+                if self._is_held():
+                    self._store.write(_name_of(self._number), self._content(count))
+                else:
+                    self._is_lost = True
+
+    def _is_held(self) -> bool:
+        for _ in range(2):  # a renewal may come between the look and the read
+            if not (ref := self._store.stat(_name_of(self._number))):
+                return False
+            with suppress(ReadError):
+                token = _holder_in(self._store.read(ref)).get("token")
+                return token == self._holder["token"] and not self._store.stat(_name_of(self._number + 1))
+        return True
+
+    def _content(self, renewals: int) -> bytes:
+        return json.dumps(self._holder | {"renewals": renewals}).encode()
+
+    def _require_abandoned(self, ref: ObjectRef) -> None:
+        holder = {}
+        with suppress(ReadError):  # it was renewed or released just now, which the watch below sees
+            holder = _holder_in(self._store.read(ref))
+        if holder.get("machine") == self._holder["machine"]:
+            if _is_running(holder):
+                raise self._taken(ref.key, holder)
+            return
+        deadline = time.monotonic() + ABANDONED_SECONDS
+        with progress("Seeing whether another job still runs", round(ABANDONED_SECONDS), "s") as advance:
+            while time.monotonic() < deadline:
+                time.sleep(step := max(ABANDONED_SECONDS / 30, POLL_SECONDS))
+                advance(round(step))
+                if (now := self._store.stat(ref.key)) is None:
+                    return
+                if now != ref:
+                    raise self._taken(ref.key, holder)
+
+    def _taken(self, key: str, holder: dict[str, Any] | None = None) -> StateError:
+        who = f": process {holder.get('pid')} on {holder.get('host')}" if holder else ""
+        return StateError(
+            f"Another job is writing to {self._store.root}{who}, which holds {key}. Wait for it or stop it, "
+            "or name another destination."
+        )
+
+
+def _name_of(number: int) -> str:
+    return f"nbloader-lock-{number}.json"
+
+
+def _holder_in(data: bytes) -> dict[str, Any]:
+    with suppress(ValueError):  # in a folder, a new file is empty for a moment
+        if isinstance(holder := json.loads(data), dict):
+            return holder
+    return {}
+
+
+def _this_process() -> dict[str, Any]:
+    import psutil
+
+    # Containers often share a host name, but not the moment at which their first process began.
+    try:
+        began = psutil.Process(min(psutil.pids())).create_time()
+    except psutil.Error:
+        began = psutil.boot_time()
+    host = socket.gethostname()
+    return {
+        "host": host,
+        "machine": f"{host} {began}",
+        "pid": os.getpid(),
+        "began": psutil.Process().create_time(),
+    }
+
+
+def _is_running(holder: dict[str, Any]) -> bool:
+    """Tells whether a holder on this machine still runs its job."""
+    import psutil
+
+    if holder.get("pid") == os.getpid():
+        return holder.get("token") in _held_here.get()
+    try:
+        process = psutil.Process(holder.get("pid", -1))
+        return bool(process.create_time() == holder.get("began") and process.status() != psutil.STATUS_ZOMBIE)
+    except (psutil.Error, ValueError, TypeError):
+        return False
