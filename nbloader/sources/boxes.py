@@ -1,4 +1,4 @@
-"""The boxes of many images, in packed arrays."""
+"""The boxes of many images, in packed arrays, and the detection target of each image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +8,18 @@ import numpy as np
 import torch
 
 from nbloader.decode.image import EncodedImage
+from nbloader.decode.outlines import draw_outlines
 
 _FARTHEST = 1e9
+#: The optional arrays that have a value for each box, and that value where one of several files gives none.
+_BOX_ARRAYS = {"crowds": False, "areas": np.float32("nan"), "outlines": None}
+_IMAGE_ARRAYS = ("sizes", "image_ids")
 
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
+    """The labels of a detection data set. A row is an image."""
+
     offsets: np.ndarray  # int64 (n + 1,): an image's boxes are the rows offsets[i]:offsets[i + 1]
     corners: np.ndarray  # float32 (m, 4), XYXY
     labels: np.ndarray  # int64 (m,), from 1: class 0 is the background
@@ -21,50 +27,90 @@ class Boxes:
     upright: bool = True  # False: they refer to the pixels as stored, before the EXIF orientation
     file_ids: tuple[int | None, ...] = ()  # the label file's own id for each class index
     sizes: np.ndarray | None = None  # (n, 2): the width and height that the label file states, or 0
+    image_ids: np.ndarray | None = None  # int64 (n,)
+    crowds: np.ndarray | None = None  # bool (m,): whether a box holds many objects
+    areas: np.ndarray | None = None  # float32 (m,): the area that the label file states, or NaN
+    outlines: np.ndarray | None = None  # object (m,): what `pack_outline` gave; targets then have masks
+    coco_targets: bool = False  # whether targets have image_id, area and iscrowd
+    names: tuple[str, ...] = ()  # what `labels` count through as they are read, where a file has no ids
 
     @classmethod
     def gathered(cls, count: int, owners: Any, corners: Any, labels: Any, **about: Any) -> "Boxes":
-        """From boxes in any order, each with the position of its image among `count`."""
+        """Packs boxes that come in any order, each with the position of its image among `count`."""
         owners = np.asarray(owners, np.int64)
-        order = np.argsort(owners, kind="stable")
         offsets = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=count))])
         corners = np.asarray(corners, float).reshape(-1, 4).clip(-_FARTHEST, _FARTHEST).astype(np.float32)
-        return cls(offsets, corners[order], np.asarray(labels, np.int64)[order], **about)
+        unordered = cls(offsets, corners, np.asarray(labels, np.int64), **about)
+        return unordered._with_boxes(offsets, np.argsort(owners, kind="stable"))
 
     @classmethod
     def join(cls, parts: Sequence["Boxes"]) -> "Boxes":
-        sizes = [part.sizes for part in parts if part.sizes is not None]
+        """Puts the images of several parts in a row."""
+        arrays: dict[str, Any] = {}
+        for name in _IMAGE_ARRAYS:
+            each = [getattr(part, name) for part in parts]
+            arrays[name] = None if any(array is None for array in each) else np.concatenate(each)
+        for name, default in _BOX_ARRAYS.items():
+            each = [getattr(part, name) for part in parts]
+            if any(array is not None for array in each):
+                filled = zip(each, (np.full(len(part.labels), default) for part in parts), strict=True)
+                arrays[name] = np.concatenate([blank if array is None else array for array, blank in filled])
+        names = sorted({name for part in parts for name in part.names})
+        labels = [
+            np.searchsorted(names, part.names)[part.labels] if part.names else part.labels for part in parts
+        ]
         return replace(
             parts[0],
             offsets=np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])),
             corners=np.concatenate([part.corners for part in parts]),
-            labels=np.concatenate([part.labels for part in parts]),
-            sizes=np.concatenate(sizes) if len(sizes) == len(parts) else None,
+            labels=np.concatenate(labels),
+            names=tuple(names),
+            **arrays,
         )
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def of(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        """One image's corners and labels."""
+        """Returns one image's corners and labels."""
         span = slice(self.offsets[row], self.offsets[row + 1])
         return self.corners[span], self.labels[span]
 
     def target(self, row: int, image: EncodedImage) -> dict[str, Any]:
         """Returns one image's target in torchvision's detection form, in the upright image's pixels."""
         corners, labels = map(torch.tensor, self.of(row))
-        (width, height), orientation = image.size, image.orientation
-        upright = self.lie_upright(row, image.size, orientation.transposed)
+        size, orientation = image.size, image.orientation
+        upright = self.lie_upright(row, size, orientation.transposed)
+        drawn_on = size if upright else orientation.size(*size)
         if self.relative:
-            corners *= torch.tensor(2 * (image.size if upright else orientation.size(width, height)))
+            corners *= torch.tensor(2 * drawn_on)
         if not upright:
-            corners = orientation.corners(corners, width, height)
-        corners = torch.minimum(corners.float().clamp(min=0), torch.tensor(2 * image.size))
+            corners = orientation.corners(corners, *size)
+        corners = torch.minimum(corners.float().clamp(min=0), torch.tensor(2 * size))
         kept = (corners[:, 2:] > corners[:, :2]).all(1)
-        return {"boxes": corners[kept], "labels": labels[kept].long()}
+        target: dict[str, Any] = {"boxes": corners[kept], "labels": labels[kept].long()}
+        picked = self.offsets[row] + np.flatnonzero(kept.numpy())
+        if self.outlines is not None:
+            masks = draw_outlines(
+                self.outlines[picked], self.corners[picked], drawn_on, self.relative, image.name
+            )
+            masks = masks if upright else orientation.array(masks)
+            target["masks"] = torch.from_numpy(masks.transpose(2, 0, 1).copy())
+        if self.coco_targets:
+            target |= self._coco_entries(row, picked, target["boxes"])
+        return target
+
+    def _coco_entries(self, row: int, picked: np.ndarray, corners: torch.Tensor) -> dict[str, Any]:
+        area = (corners[:, 2:] - corners[:, :2]).prod(1)
+        if self.areas is not None:
+            stated = torch.from_numpy(self.areas[picked])
+            area = torch.where(stated.isnan(), area, stated)
+        crowds = np.zeros(len(picked)) if self.crowds is None else self.crowds[picked]
+        image_id = row if self.image_ids is None else int(self.image_ids[row])
+        return {"image_id": image_id, "area": area, "iscrowd": torch.from_numpy(crowds.astype(np.int64))}
 
     def lie_upright(self, row: int, size: tuple[int, int], transposed: bool) -> bool:
-        """`upright`, for one image of this upright size. `transposed`: its orientation swaps its sides.
+        """Returns `upright` for one image of this upright size, whose orientation may swap its sides.
 
         COCO's tools disagree on the orientation. The size that the file states shows what its own tool did.
         """
@@ -73,25 +119,27 @@ class Boxes:
         return stated == size if tells else self.upright
 
     def owners(self) -> np.ndarray:
-        """The image of each box."""
+        """Returns the row of each box."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def take(self, rows: np.ndarray) -> "Boxes":
         counts = np.diff(self.offsets)[rows]
         offsets = np.concatenate([[0], np.cumsum(counts)])
         picked = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], counts)
-        sizes = None if self.sizes is None else self.sizes[rows]
-        return replace(
-            self, offsets=offsets, corners=self.corners[picked], labels=self.labels[picked], sizes=sizes
-        )
+        return replace(self._with_boxes(offsets, picked), **self._picked(_IMAGE_ARRAYS, rows))
 
     def only(self, kept: np.ndarray) -> "Boxes":
-        """The same images, with some of the boxes."""
-        offsets = np.concatenate([[0], np.cumsum(kept)])[self.offsets]
-        return replace(self, offsets=offsets, corners=self.corners[kept], labels=self.labels[kept])
+        """Returns the same images with some of the boxes."""
+        return self._with_boxes(np.concatenate([[0], np.cumsum(kept)])[self.offsets], kept)
+
+    def _with_boxes(self, offsets: np.ndarray, picked: np.ndarray) -> "Boxes":
+        return replace(self, offsets=offsets, **self._picked(("corners", "labels", *_BOX_ARRAYS), picked))
+
+    def _picked(self, names: Sequence[str], picked: np.ndarray) -> dict[str, Any]:
+        return {name: array[picked] for name in names if (array := getattr(self, name)) is not None}
 
     def have_area(self) -> np.ndarray:
-        """For each box, whether any of it lies within its image, as far as the label file shows."""
+        """Tells for each box whether any of it lies within its image, as far as the label file shows."""
         near, far = self.corners[:, :2], self.corners[:, 2:]
         edges = (
             np.ones(1) if self.relative else np.zeros(1) if self.sizes is None else self.sizes[self.owners()]
@@ -99,16 +147,34 @@ class Boxes:
         return ((far > near) & (far > 0) & ((near < edges) | (edges == 0))).all(axis=1)
 
     def renumbered(self, numbers: np.ndarray, class_count: int) -> "Boxes":
-        """With class c as `numbers[c]`, and without the boxes for which that is negative."""
+        """Makes class c `numbers[c]`, and drops the boxes for which that is negative."""
         labels = numbers[self.labels]
         ids = dict(zip(numbers.tolist(), self.file_ids, strict=False))
         file_ids = tuple(ids.get(number) for number in range(class_count))
         return replace(self, labels=labels, file_ids=file_ids).only(labels >= 0)
 
+    def without_crowds(self) -> "Boxes":
+        return self if self.crowds is None else self.only(~self.crowds)
+
     def rarest_labels(self) -> np.ndarray:
-        """For each image, the class among its boxes that has the fewest in all; 0 where it has none."""
-        order = np.lexsort((self.labels, np.bincount(self.labels)[self.labels], self.owners()))
-        has_boxes = np.diff(self.offsets) > 0
-        rarest = np.zeros(len(self), np.int64)
-        rarest[has_boxes] = self.labels[order[self.offsets[:-1][has_boxes]]]
+        """Returns for each image the class among its boxes that has the fewest in all, or else 0."""
+        boxes = self.without_crowds()  # Keeping crowds must move no image to another split.
+        order = np.lexsort((boxes.labels, np.bincount(boxes.labels)[boxes.labels], boxes.owners()))
+        has_boxes = np.diff(boxes.offsets) > 0
+        rarest = np.zeros(len(boxes), np.int64)
+        rarest[has_boxes] = boxes.labels[order[boxes.offsets[:-1][has_boxes]]]
         return rarest
+
+
+def rotated_outline(corners: Sequence[float], degrees: float) -> list[float]:
+    """Turns an XYXY box clockwise about its centre, and returns its corners as x, y, x, y and so on."""
+    left, top, right, bottom = corners
+    points = np.array([left + 1j * top, right + 1j * top, right + 1j * bottom, left + 1j * bottom])
+    turned = (points - points.mean()) * np.exp(1j * np.radians(degrees)) + points.mean()
+    return turned.view(float).round(9).tolist()
+
+
+def bounds_of(points: Sequence[float]) -> tuple[float, float, float, float]:
+    """Returns the XYXY box around x, y, x, y and so on."""
+    xs, ys = points[::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)

@@ -1,16 +1,20 @@
-"""SageMaker Ground Truth's manifests: a JSON object a line, with source-ref, <attr> and <attr>-metadata."""
+"""Reads Ground Truth's and Rekognition's manifests: JSON Lines of source-ref, <name> and <name>-metadata."""
 
+import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from nbloader.errors import SourceError, did_you_mean
+from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.formats import BY_CONTENT, NO
 from nbloader.sources.index import Note
-from nbloader.sources.labelling.entries import Cell, Entries
+from nbloader.sources.labelling.entries import NO_FILE, Cell, Entries
 from nbloader.sources.labelling.label_file import LabelFile, expecting
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.labelling.values import class_id
@@ -25,54 +29,170 @@ def fit(file: LabelFile) -> int:
     return BY_CONTENT if file.head.startswith("{") and '"source-ref"' in file.head else NO
 
 
+class _Attribute:
+    """What the lines of a manifest show of one name under which a job wrote."""
+
+    def __init__(self) -> None:
+        self.lines: set[int] = set()  # those that give it a value
+        self.class_names: Counter[str] = Counter()
+        self.has_metadata = self.is_verdict = self.is_adjustment = self.names_files = False
+
+    def add(self, line: int, value: Any, metadata: Any) -> None:
+        if value is not None:
+            self.lines.add(line)
+        self.names_files |= isinstance(value, str) and value.startswith("s3://")
+        if isinstance(metadata, dict):
+            self.has_metadata = True
+            self.is_verdict |= metadata.get("type") == "groundtruth/label-verification"
+            self.is_adjustment |= "adjustment-status" in metadata
+            if isinstance(name := metadata.get("class-name"), str):
+                self.class_names[name.strip()] += 1
+
+
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
-    attribute = _attribute(file, spec)
-    ids, numbers, lines, failed = [], [], list[_Line](), {}
+    attributes = _attributes(file, spec)
+    chosen, notes = _choose(file, attributes, spec)
+    ids, numbers, lines, failed, tags = [], [], list[_Line](), {}, list[Cell]()
     for number, record in file.json_lines():
         place = file.line(number)
         with expecting(place, "a source-ref, and metadata that is an object"):
             ids.append(record[spec.key_column or "source-ref"].strip())
-            metadata = record.get(f"{attribute}{_METADATA}") or {}
+            given = [name for name in chosen if name in record or name + _METADATA in record]
+            name = given[0] if given else ""
+            metadata = record.get(name + _METADATA) or {}
             if reason := metadata.get("failure-reason") or record.get("failure-reason"):
                 failed[len(lines)] = f"{place}: {reason!r:.200}"
             # Only what is needed is kept: the rest of the metadata is most of the file.
-            needed = {name: metadata[name] for name in ("class-name", "class-map") if name in metadata}
-            lines.append((place, record.get(attribute or ""), needed) if not reason else (place, None, {}))
+            needed = {key: metadata[key] for key in ("class-name", "class-map") if key in metadata}
+            lines.append((place, record.get(name), needed) if not reason else (place, None, {}))
+            tags.append(
+                tuple(key for each in given for key in attributes[each].class_names) if chosen[1:] else ""
+            )
             numbers.append(number)
-    entries = Entries(ids, file.places(numbers), None)
+    entries = Entries(ids, file.places(numbers), None, notes=notes)
     entries.notes += left_out("line", "with a failure-reason", list(failed.values()))
     entries.excused = list(failed)
-    if attribute is None:
+    if not chosen:
         return entries
     for place, _, metadata in lines:
         with expecting(place, "a class-map from whole numbers to names"):
             for number, name in metadata.get("class-map", {}).items():
                 entries.learn(class_id(number), name.strip(), place)
+    used = [attributes[name] for name in chosen]
     if any(isinstance(value, dict) for _, value, _ in lines):
         _read_boxes(entries, lines)
+    elif _overlap(used) and not any(each.is_adjustment for each in used):
+        entries.labels, entries.are_tags = [each or "" for each in tags], True
     else:
         _read_classes(entries, lines)
     return entries
 
 
-def _attribute(file: LabelFile, spec: LoaderSpec) -> str | None:
-    """The name under which a labelling job wrote. A chain of jobs leaves several."""
-    fields = dict.fromkeys(name for _, record in file.json_lines() for name in record)
-    jobs = [name.removesuffix(_METADATA) for name in fields if name.endswith(_METADATA)]
-    others = [name for name in fields if name not in ("source-ref", "failure-reason", spec.key_column)]
+def _attributes(file: LabelFile, spec: LoaderSpec) -> dict[str, _Attribute]:
+    found: dict[str, _Attribute] = defaultdict(_Attribute)
+    for line, record in file.json_lines():
+        for name in dict.fromkeys(name.removesuffix(_METADATA) for name in record):
+            if name not in ("source-ref", "failure-reason", spec.key_column):
+                found[name].add(line, record.get(name), record.get(name + _METADATA))
+    return dict(found)
+
+
+def _choose(
+    file: LabelFile, attributes: dict[str, _Attribute], spec: LoaderSpec
+) -> tuple[list[str], list[Note]]:
+    """Returns the attributes that hold the labels. Chained jobs and Rekognition leave several."""
+    jobs = [name for name, each in attributes.items() if each.has_metadata] or list(attributes)
     if spec.label_column is not None:
-        if spec.label_column not in (*jobs, *others):
-            hint = (
-                did_you_mean(str(spec.label_column), jobs or others) or f" It has {some_of(jobs or others)}."
-            )
+        if (name := str(spec.label_column)) not in attributes:
+            hint = did_you_mean(name, jobs) or f" It has {some_of(jobs)}."
             raise SourceError(f"{file.name} has no attribute {spec.label_column!r}.{hint}")
-        return str(spec.label_column)
-    if len(found := jobs or others) > 1:
-        raise SourceError(
-            f"{file.name} has several attributes that could be the label: {some_of(found)}. "
-            f"Choose one, as in label_column={found[-1]!r:.80}."
+        return _unless_files(file, [name], attributes, spec)
+
+    jobs = [name for name in jobs if attributes[name].lines] or jobs
+    verdicts = [name for name in jobs if attributes[name].is_verdict]
+    jobs = [name for name in jobs if name not in verdicts] or [
+        name
+        for name, each in attributes.items()
+        if each.lines and not each.is_verdict and len(attributes) == 2
+    ]
+    notes = [_verdict_note(name, attributes[name], bool(jobs)) for name in verdicts]
+    jobs = jobs or verdicts
+    adjusted = [name for name in jobs if attributes[name].is_adjustment]
+    if adjusted and len(jobs) - len(adjusted) == 1:
+        # Lines that the last adjustment passed over keep the labels that they had.
+        text = f"Took the adjusted labels of {adjusted[-1]!r:.80}. label_column names any other attribute."
+        jobs, notes = (
+            [*adjusted[::-1], *(name for name in jobs if name not in adjusted)],
+            [*notes, Note(text)],
         )
-    return found[0] if found else None
+    elif len(jobs) > 1 and _are_one_task({name: attributes[name] for name in jobs}):
+        notes.append(Note(f"Took the labels from {counted(len(jobs), 'attribute')} together.", jobs))
+    elif len(jobs) > 1:
+        raise SourceError(
+            f"{file.name} has several attributes that could be the label: {some_of(jobs)}. "
+            f"Choose one, as in label_column={jobs[-1]!r:.80}."
+        )
+    chosen, about_files = _unless_files(file, jobs, attributes, spec)
+    return chosen, notes + about_files
+
+
+def _are_one_task(attributes: dict[str, _Attribute]) -> bool:
+    """Tells whether jobs labelled different images, or each attribute is one class, as in Rekognition."""
+    if not _overlap(list(attributes.values())):
+        return True
+    if any(len(each.class_names) != 1 for each in attributes.values()):
+        return False
+    are_named = all(name.endswith(next(iter(each.class_names))) for name, each in attributes.items())
+    return are_named or len({frozenset(each.lines) for each in attributes.values()}) > 1
+
+
+def _overlap(attributes: list[_Attribute]) -> bool:
+    """Tells whether some line has several of the attributes."""
+    lines = [each.lines for each in attributes]
+    return sum(map(len, lines)) > len(set().union(*lines))
+
+
+def _verdict_note(name: str, attribute: _Attribute, has_labels: bool) -> Note:
+    counts = ", ".join(
+        f"{count:,} {verdict!r:.40}" for verdict, count in attribute.class_names.most_common(5)
+    )
+    what = "Every label is loaded, whatever its verdict" if has_labels else "They are all that the file has"
+    text = f"{name!r:.80} holds the verdicts of a verification job: {counts}. {what}."
+    return Note(text, warning=len(attribute.class_names) > 1 or not has_labels)
+
+
+def _unless_files(
+    file: LabelFile, names: list[str], attributes: dict[str, _Attribute], spec: LoaderSpec
+) -> tuple[list[str], list[Note]]:
+    """A segmentation job's values are the URIs of its masks, which are no classes."""
+    if not any(attributes[name].names_files for name in names):
+        return names, []
+    text = (
+        f"{names[0]!r:.80} in {file.name} names a file for each image, so it gives no classes. If those are "
+        f"masks, give masks={file.name!r}."
+    )
+    return [], [] if spec.masks else [Note(text, warning=True)]
+
+
+def mask_locations(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> dict[str, str]:
+    """Returns the URI of each image's mask, by the image's key, from a segmentation job's manifest."""
+    names = [name for name, each in _attributes(file, spec).items() if each.names_files]
+    names = [name for name in names if name == spec.label_column] or names[
+        ::-1
+    ]  # A later job adjusts an earlier.
+    ids, numbers, uris = [], [], []
+    for number, record in file.json_lines():
+        with expecting(file.line(number), "a source-ref"):
+            if uri := next((record[name] for name in names if record.get(name)), None):
+                ids.append(record["source-ref"].strip())
+                numbers.append(number)
+                uris.append(str(uri))
+    if not ids:
+        raise SourceError(f"{file.name} names no masks. Give the output manifest of a segmentation job.")
+    rows = matcher.match(Entries(ids, file.places(numbers), None), file).tolist()
+    return {
+        matcher.files.listing.keys[row]: uri for row, uri in zip(rows, uris, strict=True) if row != NO_FILE
+    }
 
 
 def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
@@ -80,11 +200,23 @@ def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
     for place, value, metadata in lines:
         with expecting(place, "a class index or a list of them, and a class-name that is text"):
             names.append(metadata.get("class-name", "").strip())
+            if isinstance(value, str) and value.lstrip().startswith(
+                "["
+            ):  # An augmented manifest quotes its lists.
+                with suppress(ValueError, TypeError):
+                    value = [float(each) for each in json.loads(value)]
             if isinstance(value, list):
                 cells.append(tuple(str(class_id(each) if entries.names else float(each)) for each in value))
             else:
                 cells.append("" if value is None else str(value).strip())
     entries.labels = cells
+    lists = [cell for cell in cells if isinstance(cell, tuple)]
+    if not entries.names and len(set(map(len, lists))) > 1:  # Lists of different lengths hold class indices.
+        with suppress(ValueError):
+            entries.labels = [
+                tuple(str(class_id(n)) for n in c) if isinstance(c, tuple) else c for c in cells
+            ]
+            entries.names = {class_id(each): str(class_id(each)) for cell in lists for each in cell}
     if not any(names):
         return
     pairs = {(cell, name) for cell, name in zip(cells, names, strict=True) if name}
@@ -99,7 +231,7 @@ def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
         > 0
     ):
         entries.names = by_index
-    else:  # Rekognition's manifests, and those of separate jobs put together
+    else:  # This is so in Rekognition's manifests, and in those of separate jobs put together.
         entries.labels = names
         entries.notes.append(
             Note("The manifest's indices do not follow its class names, so the names are used.")

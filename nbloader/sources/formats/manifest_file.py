@@ -1,4 +1,4 @@
-"""SageMaker's ManifestFile: [{"prefix": ...}, "key", ...]. It picks images, and their folders label them."""
+"""Reads SageMaker's ManifestFile, [{"prefix": ...}, "key", ...], which picks images and gives no labels."""
 
 import re
 

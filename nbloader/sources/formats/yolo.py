@@ -1,29 +1,36 @@
-"""Ultralytics' YOLO: a data.yaml that names the splits and classes, and a .txt of boxes for each image."""
+"""Reads YOLO's labels: a .txt of boxes or outlines for each image, with a data.yaml or a list of classes."""
 
 import posixpath
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from nbloader.decode.outlines import pack_outline
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
-from nbloader.progress import progress
-from nbloader.sources.boxes import Boxes
+from nbloader.sources import sidecars
+from nbloader.sources.boxes import Boxes, bounds_of
 from nbloader.sources.files import Files
 from nbloader.sources.formats import BY_CONTENT, NO
 from nbloader.sources.index import Note
 from nbloader.sources.labelled import NO_SPLIT, split_number
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile, expecting
-from nbloader.sources.labelling.matching import Matcher
+from nbloader.sources.labelling.matching import Matcher, has_image_suffix
 from nbloader.sources.labelling.values import class_id
 from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.sidecars import SidecarFolder, stem_of
+from nbloader.storage.locations import normalize_source, scheme_of
+from nbloader.storage.opening import open_file
 
 NAME = "YOLO's data.yaml"
+CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
 _MOST_LENGTH = 2**20  # PyYAML takes seconds for that much
-_READ_AT_ONCE = 512
 _WHOLE_FOLDER = "As the source, name the folder that holds both images/ and labels/."
 _SLACK = 0.01  # by which Ultralytics lets a coordinate leave the image
 
@@ -44,7 +51,16 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
         splits = _splits(file, settings, matcher, others, entries)
     entries.rows = np.flatnonzero(splits != NO_SPLIT)
     entries.ids, entries.splits = files.keys(entries.rows), splits[entries.rows]
-    entries.labels = _boxes(files, entries, others, has_keypoints="kpt_shape" in settings)
+    wanted = [
+        (entry, others[found]) for entry, key in enumerate(entries.ids) if (found := _label_key(key, others))
+    ]
+    if not wanted:
+        raise SourceError(
+            f"{files.store.root} has no YOLO labels: {entries.ids[0]} needs a .txt of its name in labels/. "
+            + _WHOLE_FOLDER
+        )
+    entries.labels = _boxes(files, wanted, entries, spec, has_keypoints="kpt_shape" in settings)
+    entries.read += [row for _, row in wanted]
     return entries
 
 
@@ -73,7 +89,7 @@ def _settings(file: LabelFile) -> dict[str, Any]:
 def _splits(
     file: LabelFile, settings: dict[str, Any], matcher: Matcher, others: dict[str, int], entries: Entries
 ) -> np.ndarray:
-    """The split of each row of the listing."""
+    """Returns the split of each row of the listing."""
     files = matcher.files
     splits = np.full(len(files.listing), NO_SPLIT)
     folders = {""} | {
@@ -108,7 +124,7 @@ def _slashes(folder: str) -> Iterator[int]:
 
 
 def _located(beside: str, root: str, path: str, known: set[str]) -> str | None:
-    """The folder or file that a path means. It is often another machine's, so only its end need fit."""
+    """Finds the folder or file that a path means. It is often another machine's, so only its end need fit."""
     whole = posixpath.normpath(posixpath.join(root.replace("\\", "/"), path.replace("\\", "/")))
     parts = [part for part in whole.split("/") if part not in ("", ".", "..")]
     slash = "" if whole.lower().endswith(".txt") else "/"
@@ -143,60 +159,137 @@ def _listed(row: int, matcher: Matcher, entries: Entries) -> np.ndarray:
 
 
 def _label_key(key: str, others: dict[str, int]) -> str | None:
-    """In labels/ in place of the last images/, or else beside the image."""
+    """Looks in labels/ in place of the last images/, and then beside the image, as Ultralytics does."""
     beside = key.rpartition(".")[0] + ".txt"
     moved = "/labels/".join(f"/{beside}".rsplit("/images/", 1))[1:]
     return next((each for each in (moved, beside) if each in others), None)
 
 
-def _boxes(files: Files, entries: Entries, others: dict[str, int], has_keypoints: bool) -> Boxes:
-    wanted = [
-        (entry, others[found]) for entry, key in enumerate(entries.ids) if (found := _label_key(key, others))
-    ]
-    if not wanted:
-        raise SourceError(
-            f"{files.store.root} has no YOLO labels: {entries.ids[0]} needs a .txt of its name in labels/. "
-            + _WHOLE_FOLDER
+def read_with_class_list(files: Files, typed: str, spec: LoaderSpec) -> Entries | None:
+    """Reads the text files, where `labels` names their list of classes. Returns None for any other file."""
+    path, _, name = typed.replace("\\", "/").rpartition("/")
+    if name not in CLASS_LISTS and not name.endswith(".names"):
+        return None
+    keys = dict(zip(files.keys(files.others), files.others.tolist(), strict=True))
+    location = normalize_source(typed)
+    outside = None
+    if scheme_of(location) or sidecars.is_local(location):
+        lists = [LabelFile.read(*open_file(location, spec), None)]
+        with suppress(SourceError):
+            outside = sidecars.find_folder(files, path or ".", spec)
+    else:
+        wanted = "/" + typed.replace("\\", "/").removeprefix("./")
+        lists = list(
+            sidecars.read_texts(files, [row for key, row in keys.items() if f"/{key}".endswith(wanted)])
         )
+    matcher = Matcher(files, spec.include)
+    # A table of images and their labels may have such a name too.
+    if not lists or any(_names_an_image(line, matcher) for _, line in islice(lists[0].filled_lines(), 3)):
+        return None
+
+    folder = SidecarFolder(files, files.others, [])
+    if outside is not None and not _pairs(files, folder, spec):
+        folder = outside
+    return _read_sidecars(files, folder, lists, spec)
+
+
+def _names_an_image(line: str, matcher: Matcher) -> bool:
+    cells = re.split(r"[,;|\t ]", line)
+    return any(map(has_image_suffix, cells)) or (len(cells) > 1 and matcher.knows(cells[0]))
+
+
+def read_folder(files: Files, folder: SidecarFolder, spec: LoaderSpec) -> Entries:
+    """Reads a folder of text files, with the list of classes that lies among them or in the source."""
+    lists: list[LabelFile] = []
+    for source, rows in ((folder.files, folder.rows), (files, files.others)):
+        names = zip(rows.tolist(), source.keys(rows), strict=True)
+        found = [row for row, key in names if key.rpartition("/")[2] in CLASS_LISTS]
+        lists = lists or list(sidecars.read_texts(source, found))
+    return _read_sidecars(files, folder, lists, spec)
+
+
+def _pairs(files: Files, folder: SidecarFolder, spec: LoaderSpec) -> dict[int, int]:
+    keys = zip(folder.rows.tolist(), folder.files.keys(folder.rows), strict=True)
+    texts = {row: key for row, key in keys if key.lower().endswith(".txt")}
+    stems = {row: stem_of(key) for row, key in texts.items() if key.rpartition("/")[2] not in CLASS_LISTS}
+    return sidecars.pair(files, folder.files, stems, spec)
+
+
+def _read_sidecars(files: Files, folder: SidecarFolder, lists: list[LabelFile], spec: LoaderSpec) -> Entries:
+    pairs = _pairs(files, folder, spec)
+    if not pairs:
+        raise SourceError(
+            f"{folder.files.store.root} has no YOLO labels: {files.listing.keys[int(files.images[0])]} "
+            f"needs a .txt of its name, beside it or in labels/. {_WHOLE_FOLDER}"
+        )
+    # An image with no file is background only among labelled ones. A whole folder of them is unlabelled.
+    rows = files.images[np.isin(files.folder_of[files.images], files.folder_of[list(pairs)])]
+    entries = Entries(files.keys(rows), lambda entry: "the YOLO labels", None, rows=rows)
+    for file in lists:
+        names = [line.strip() for line in file.text.rstrip().splitlines()]
+        for number, name in enumerate(names):
+            entries.learn(number, name or str(number), file.line(number + 1))
+    names_from = f"the classes from {lists[0].name}" if lists else "no classes.txt names the classes"
+    entries.notes.append(Note(f"The labels are from {counted(len(pairs), 'YOLO file')}, and {names_from}."))
+    wanted = [(entry, pairs[row]) for entry, row in enumerate(rows.tolist()) if row in pairs]
+    entries.labels = _boxes(folder.files, wanted, entries, spec, has_keypoints=False)
+    used = {file.key for file in lists}
+    entries.read = [row for row in files.others.tolist() if files.listing.keys[row] in used]
+    entries.read += pairs.values() if folder.files.store is files.store else []
+    return entries
+
+
+def has_boxes(file: LabelFile) -> bool:
+    """Tells whether a text file starts as YOLO's do."""
+    return bool(re.match(r"\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4}", file.head))
+
+
+def _boxes(
+    texts: Files, wanted: list[tuple[int, int]], entries: Entries, spec: LoaderSpec, has_keypoints: bool
+) -> Boxes:
+    """Reads the text files. `wanted` has the entry and the file's row of each."""
     if bare := len(entries.ids) - len(wanted):
         labelled = {entry for entry, _ in wanted}
         keys = [key for entry, key in enumerate(entries.ids) if entry not in labelled]
         entries.notes.append(
             Note(f"Found no .txt for {counted(bare, 'image')}, which YOLO takes as background.", keys)
         )
-    owners, corners, labels = [], [], []
-    with progress("Reading labels", len(wanted)) as advance:
-        for first in range(0, len(wanted), _READ_AT_ONCE):
-            some = wanted[first : first + _READ_AT_ONCE]
-            refs = [files.listing.ref(row) for _, row in some]
-            for (entry, _), file in zip(some, LabelFile.read_all(files.store, refs), strict=True):
-                for number, line in file.filled_lines():
-                    label, box = _box(line, file.line(number), has_keypoints, entries.names)
-                    owners.append(entry)
-                    labels.append(label)
-                    corners.append(box)
-            advance(len(some))
-    entries.read += [row for _, row in wanted]
+    owners, corners, labels, outlines, has_outlines = [], [], [], [], False
+    files = sidecars.read_texts(texts, [row for _, row in wanted])
+    for (entry, _), file in zip(wanted, files, strict=True):
+        for number, line in file.filled_lines():
+            label, box, points = _box(line, file.line(number), has_keypoints, entries.names)
+            owners.append(entry)
+            labels.append(label)
+            corners.append(box)
+            has_outlines |= bool(points)
+            if spec.masks is True:
+                outlines.append(pack_outline(points))
+    if has_outlines and not spec.masks:
+        entries.notes.append(Note("The objects have outlines, which masks=True loads."))
+    packed = np.array(outlines, object) if spec.masks is True else None
     # Ultralytics applies the EXIF orientation before it places boxes.
-    return Boxes.gathered(len(entries.ids), owners, corners, labels, relative=True)
+    return Boxes.gathered(len(entries.ids), owners, corners, labels, relative=True, outlines=packed)
 
 
-def _box(line: str, place: str, has_keypoints: bool, names: dict[int, str]) -> tuple[int, tuple[float, ...]]:
+def _box(
+    line: str, place: str, has_keypoints: bool, names: dict[int, str]
+) -> tuple[int, tuple[float, ...], list[float]]:
+    """Returns a line's class, its corners, and the points of its outline if it has one."""
     with expecting(place, "a class, and then the centre, width and height or the points of an outline"):
         first, *rest = line.split()
         label, numbers = class_id(first), [float(word) for word in rest[: 4 if has_keypoints else None]]
         if len(numbers) > 4 and len(numbers) % 2 == 0:
-            xs, ys = numbers[::2], numbers[1::2]
-            box = min(xs), min(ys), max(xs), max(ys)
+            box, points = bounds_of(numbers), numbers
         else:
             x, y, width, height = numbers
-            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+            box, points = (x - width / 2, y - height / 2, x + width / 2, y + height / 2), []
     if not all(-_SLACK <= number <= 1 + _SLACK for number in numbers):
         raise SourceError(
             f"{place} has a number outside 0 to 1. Divide pixels by the image's width and height."
         )
-    if label not in names:
+    if names and label not in names:
         raise SourceError(
-            f"{place} has the class {label}, but names runs from 0 to {max(names, default=0)}. Add its name."
+            f"{place} has the class {label}, but names runs from 0 to {max(names)}. Add its name."
         )
-    return label, box
+    return label, box, points

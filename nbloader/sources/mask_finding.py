@@ -1,0 +1,455 @@
+"""Finds each image's mask file, sets the mask files apart from the samples, and decides how they are read."""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from nbloader.decode.masks import EncodedMask, StoredMask, TwoLevels, ValueTable, listed, needs_dict
+from nbloader.errors import DecodeError, SourceError, TransformError, did_you_mean
+from nbloader.formatting import counted
+from nbloader.options.spec import SPLITS, LoaderSpec
+from nbloader.sources import sidecars
+from nbloader.sources.depth_notes import read_sample, spread
+from nbloader.sources.files import Files
+from nbloader.sources.formats import ground_truth
+from nbloader.sources.index import UNLABELLED, Index, Note
+from nbloader.sources.labelled import composed
+from nbloader.sources.labelling.entries import NO_FILE, Entries
+from nbloader.sources.labelling.label_file import LabelFile
+from nbloader.sources.labelling.matching import Matcher
+from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.notes import left_out
+from nbloader.sources.sidecars import SidecarFolder, stem_of
+from nbloader.storage.listing import Listing
+from nbloader.storage.locations import normalize_source, scheme_of
+from nbloader.storage.opening import open_file, open_store
+from nbloader.storage.store import Store
+
+Indexes = dict[str | None, Index]
+
+_SAMPLED, _SAMPLED_LARGEST, _SAMPLED_IF_EMPTY = 12, 4, 100
+_MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".json")
+_IGNORED = 255  # VOC's and Cityscapes' index for pixels of no class
+_MASK_FOLDER = re.compile(
+    r"(^|[\W\d_])(masks?|labels?|annotations?|annot|gt|gtfine|ground[\W_]?truths?|segs?|trimaps?)($|[\W\d_])"
+    r"|segmentation|masks$",
+    re.IGNORECASE,
+)
+_MASK_ENDING = re.compile(r"[-_ .](mask|seg|segmentation|gt|label|annotation)s?\.\w+$", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskPairs:
+    """The images of a source with their masks. Without mask files it changes nothing, but may add a hint."""
+
+    files: Files  # the source, where no mask is among the images
+    spec: LoaderSpec
+    folder: SidecarFolder | None = None  # where the masks lie
+    rows: Mapping[str, int] = field(default_factory=dict)  # the mask's row in that folder, by image key
+    missing: tuple[str, ...] = ()  # the images that have been left out for having no mask
+
+    def attach(self, found: Indexes) -> Indexes:
+        """Gives each split its masks, and leaves out the images that have none."""
+        if self.folder is None:
+            may_hold_masks = (
+                self.spec.labels in ("auto", "none") if isinstance(self.spec.labels, str) else False
+            )
+            return noted(found, unnamed_masks(self.files, self.spec)) if may_hold_masks else found
+
+        store, listing, missing = self.folder.files.store, self.folder.files.listing, list(self.missing)
+        found, notes = self._with_listed_splits(found)
+        is_included, paired = sidecars.include_matcher(self.spec), {}
+        for split, index in found.items():
+            rows = np.array([self.rows.get(key, -1) for key in index.objects.keys], np.int64)
+            missing += filter(is_included, index.objects.keys.take(np.flatnonzero(rows < 0)))
+            if (rows >= 0).any():
+                index = index if (rows >= 0).all() else index.take(np.flatnonzero(rows >= 0))
+                paired[split] = index, listing.take(rows[rows >= 0])
+        if not paired:
+            raise SourceError("No image has both a mask and a label. Check masks= and labels=.")
+
+        classes = self._class_names(next(iter(found.values())))
+        sample = Listing.join([objects for _, objects in paired.values()])
+        values, about_values = _choose_values(store, sample, self.spec, classes)
+        notes += left_out("image", "without a mask", missing) + about_values
+        return {
+            split: replace(
+                self._named(index, classes),
+                masks=MaskFiles(store, objects, values, classes, missing),
+                notes=(*index.notes, *notes),
+            )
+            for split, (index, objects) in paired.items()
+        }
+
+    def _with_listed_splits(self, found: Indexes) -> tuple[Indexes, list[Note]]:
+        """Splits a source that is laid out as VOC is, by the lists in ImageSets/Segmentation."""
+        if self.folder is None or list(found) != [None] or not _is_by_folders(self.spec):
+            return found, []
+        whole = found[None]
+        rows = [self.rows[key] for key in whole.objects.keys]
+        if (sets := sidecars.image_sets(self.files, self.folder, rows, "Segmentation", self.spec)) is None:
+            return found, []
+        members = {split: np.flatnonzero(sets.splits == number) for number, split in enumerate(SPLITS)}
+        return {s: replace(whole.take(rows), split=s) for s, rows in members.items() if len(rows)}, sets.notes
+
+    def _class_names(self, index: Index) -> tuple[str, ...]:
+        """`classes` names the masks' indices, unless it names classes that the images have as labels."""
+        given = tuple(map(composed, self.spec.classes or ()))
+        are_labels = set(given) <= set(index.classes) and not _is_lone_folder(index, self.spec)
+        return () if are_labels else given
+
+    def _named(self, index: Index, classes: tuple[str, ...]) -> Index:
+        fields = self.spec.fields or ()
+        names = (
+            [fields]
+            if isinstance(fields, str)
+            else fields.values()
+            if isinstance(fields, Mapping)
+            else fields
+        )
+        # Folders such as frames/, or a city's name, are no classes that anyone asked for.
+        is_unasked = _is_by_folders(self.spec) and self.spec.labels != "folders" and "label" not in names
+        has_none = not index.classes and _is_by_folders(self.spec)
+        if has_none or (is_unasked and (classes or _is_lone_folder(index, self.spec))):
+            return replace(index, labels=np.full(len(index), UNLABELLED), classes=classes)
+        if not index.classes and isinstance(index.labels, np.ndarray) and index.labels.dtype.kind == "i":
+            return replace(index, classes=classes)
+        return index
+
+
+def _is_by_folders(spec: LoaderSpec) -> bool:
+    return isinstance(spec.labels, str) and spec.labels in ("auto", "folders", "none")
+
+
+def _is_lone_folder(index: Index, spec: LoaderSpec) -> bool:
+    return _is_by_folders(spec) and len(index.classes) == 1
+
+
+def noted(found: Indexes, notes: list[Note]) -> Indexes:
+    """Adds notes to every split."""
+    return (
+        {split: replace(index, notes=(*index.notes, *notes)) for split, index in found.items()}
+        if notes
+        else found
+    )
+
+
+def find_masks(files: Files, spec: LoaderSpec) -> MaskPairs:
+    """Pairs images with the masks that `masks` names. It comes before labelling, so no mask is a class."""
+    if spec.masks is None or isinstance(spec.masks, bool):
+        return MaskPairs(files, spec)
+    if callable(spec.masks):
+        folder, pairs = _by_function(files, spec.masks, spec)
+    elif spec.masks.lower().endswith(_MANIFEST_SUFFIXES):
+        folder, pairs = _by_function(files, _in_manifest(files, spec.masks, spec).get, spec)
+    elif "*" in spec.masks.replace("\\", "/").rstrip("/").rpartition("/")[0]:
+        folder, pairs = _by_function(files, _path_function(spec.masks), spec)
+    else:
+        folder, pairs = _by_name(files, spec.masks, spec)
+
+    images = _without_masks(files, folder).images
+    missing: tuple[str, ...] = ()
+    if _is_by_folders(
+        spec
+    ):  # Other kinds of annotation, such as SegmentationObject/, must be no classes either.
+        has_mask = np.isin(images, list(pairs))
+        missing = tuple(filter(sidecars.include_matcher(spec), files.keys(images[~has_mask])))
+        images = images[has_mask]
+    rows = {files.listing.keys[image]: mask for image, mask in pairs.items()}
+    return MaskPairs(replace(files, images=images), spec, folder, rows, missing)
+
+
+def _without_masks(files: Files, folder: SidecarFolder) -> Files:
+    is_inside = folder.files.store is files.store
+    return replace(files, images=np.setdiff1d(files.images, folder.rows)) if is_inside else files
+
+
+def _by_name(files: Files, typed: str, spec: LoaderSpec) -> tuple[SidecarFolder, dict[int, int]]:
+    """Takes a folder, a pattern of names beside the images, or a folder followed by a pattern."""
+    path, _, pattern = typed.replace("\\", "/").rpartition("/")
+    if "*" not in pattern:
+        path, pattern = typed, ""
+    folder = _mask_folder(files, path, spec) if path else SidecarFolder(files, files.images, [])
+    rows = np.intersect1d(folder.rows, folder.files.images)
+    keys = dict(zip(rows.tolist(), folder.files.keys(rows), strict=True))
+    if pattern:
+        match = re.compile(re.escape(composed(pattern)).replace(r"\*", "(.+)"), re.IGNORECASE).fullmatch
+        stems = {row: m[1] for row, key in keys.items() if (m := match(composed(key.rpartition("/")[2])))}
+    else:
+        stems = {row: stem_of(key) for row, key in keys.items()}
+    folder = folder._replace(rows=np.fromiter(stems, np.int64, len(stems)))
+    images = _without_masks(files, folder)
+    if not len(images.images):
+        raise SourceError(
+            f"masks={typed!r} takes every image in {files.store.root} for a mask. As the source, name "
+            "the folder of the images, or one that holds both."
+        )
+    if pairs := sidecars.pair(images, folder.files, stems, spec):
+        return folder, pairs
+    image = files.listing.keys[int(images.images[0])]
+    raise SourceError(
+        f"masks={typed!r} gives no image a mask. {_advice(image, images, path, list(keys.values()))}"
+    )
+
+
+def _mask_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder:
+    # "../masks" is written from the images' point of view: it lies in the source, or beside it.
+    name = re.sub(r"^(\.\.[/\\])+", "", typed)
+    is_from_images = name != typed and not os.path.exists(typed)
+    if folder := sidecars.find_folder(files, name if is_from_images else typed, spec):
+        return folder
+    parent = files.store.root.replace("\\", "/").rpartition("/")[0]
+    if is_from_images and (folder := sidecars.find_folder(files, f"{parent}/{name}", spec)):
+        return folder
+    names = {part for folder in files.folders for part in folder.split("/")}
+    raise SourceError(
+        f"There is no folder of masks {typed!r}, in the working folder or in {files.store.root}."
+        + (did_you_mean(typed, names) or " Give its whole path or URI.")
+    )
+
+
+def _advice(image: str, images: Files, path: str, masks: list[str]) -> str:
+    """Shows the pattern that would pair some image with a file that holds its name."""
+    if not masks:
+        return "It holds no image files."
+    for key in images.keys(images.images[:20]):
+        stem = stem_of(key)
+        names = [
+            name for mask in masks if stem in (name := mask.rpartition("/")[2]) and stem_of(name) != stem
+        ]
+        if names:
+            pattern = posixpath.join(path, min(names, key=len).replace(stem, "*", 1))
+            return f"If {min(names, key=len)} is the mask of {key}, give masks={pattern!r}."
+    return (
+        f"Images look like {image!r}, and masks like {masks[0]!r}. Give a pattern in which * is the "
+        "image's name, such as '*_mask.png', or a function from an image's key to its mask's."
+    )
+
+
+def _in_manifest(files: Files, typed: str, spec: LoaderSpec) -> dict[str, str]:
+    """Returns each image's mask from a Ground Truth manifest: its key where the source has it, or its URI."""
+    rows = [row for row in files.others.tolist() if f"/{files.listing.keys[row]}".endswith(f"/{typed}")]
+    if rows and not os.path.isfile(typed):
+        manifests = list(sidecars.read_texts(files, rows))
+    else:
+        manifests = [LabelFile.read(*open_file(typed, spec), None)]
+    matcher, found = Matcher(files, spec.include), dict[str, str]()
+    for file in manifests:
+        if not ground_truth.fit(file):
+            raise SourceError(
+                f"{file.name} is no Ground Truth manifest. For COCO, give it as labels=, with masks=True."
+            )
+        found |= ground_truth.mask_locations(file, matcher, spec)
+    # The job's output may have been copied into the source, together with the images.
+    uris, name = list(found.values()), manifests[0].name
+    rows = matcher.match(Entries(uris, lambda entry: name, None), manifests[0]).tolist()
+    copies = {key: files.listing.keys[row] for key, row in zip(found, rows, strict=True) if row != NO_FILE}
+    return {key: mask for key, mask in copies.items() if mask not in found} or found
+
+
+def _path_function(pattern: str) -> Callable[[str], str]:
+    """Turns a pattern that has the image's name in a folder, such as `*/mask.png`, into a function."""
+    return lambda key: posixpath.join(posixpath.dirname(key), pattern.replace("*", stem_of(key)))
+
+
+def _by_function(
+    files: Files, function: Callable[[str], Any], spec: LoaderSpec
+) -> tuple[SidecarFolder, dict[int, int]]:
+    """The function gives a key, a path from the source or the working folder, a URI, or None."""
+    rows = dict(zip(files.keys(files.images), files.images.tolist(), strict=True))
+    given: dict[int, str] = {}
+    failures: dict[int, Exception] = {}
+    for key, row in rows.items():
+        try:
+            if (result := function(key)) is not None:
+                given[row] = os.fspath(result).replace("\\", "/")
+        except Exception as error:  # The key may be a mask's own, which is known only at the end.
+            failures[row] = error
+
+    folder, pairs = _located(files, rows, given, spec)
+    masks = set(pairs.values()) if folder.files.store is files.store else set()
+    mask_folders = {int(files.folder_of[row]) for row in masks} - {int(files.folder_of[row]) for row in pairs}
+    for row, failure in failures.items():
+        if row not in masks and int(files.folder_of[row]) not in mask_folders:
+            raise TransformError(
+                f"The masks function failed on {files.listing.keys[row]!r}: {type(failure).__name__}: "
+                f"{failure}. It must give a key or a path, or None for an image without a mask."
+            ) from failure
+    pairs = {image: mask for image, mask in pairs.items() if image not in masks}
+    if not pairs:
+        row = next(iter(given), int(files.images[0]))
+        raise SourceError(
+            f"masks= gives no image a mask. For {files.listing.keys[row]!r} it gives "
+            f"{given.get(row)!r}, which is no other image file in {files.store.root} or the working folder."
+        )
+    return folder._replace(rows=np.unique(list(pairs.values()))), pairs
+
+
+def _located(
+    files: Files, rows: dict[str, int], given: dict[int, str], spec: LoaderSpec
+) -> tuple[SidecarFolder, dict[int, int]]:
+    """Looks for the paths in the source, and where none is there, in the folder that holds them all."""
+    root = files.store.root.replace("\\", "/") + "/"
+    keys = {row: posixpath.normpath(path.removeprefix(root)) for row, path in given.items()}
+    pairs = {row: rows[key] for row, key in keys.items() if rows.get(key, row) != row}
+    if pairs or not given:
+        return SidecarFolder(files, files.images[:0], []), pairs
+
+    def location(path: str) -> str:
+        if path.startswith("../") and not os.path.exists(path):
+            scheme, slashes, rest = (root + path).rpartition("://")
+            return scheme + slashes + posixpath.normpath(rest)
+        return normalize_source(path).replace("\\", "/")
+
+    paths = {row: location(path) for row, path in given.items()}
+    paths = {row: path for row, path in paths.items() if scheme_of(path) or sidecars.is_local(path)}
+    common = "/".join(os.path.commonprefix([path.split("/")[:-1] for path in paths.values()]))  # noqa: RUF071
+    if common + "/" == root or not common.rpartition("://")[2].strip("/"):
+        keys = {row: path.removeprefix(root) for row, path in paths.items()}
+        pairs = {row: rows[key] for row, key in keys.items() if rows.get(key, row) != row}
+        return SidecarFolder(files, files.images[:0], []), pairs
+    outside = files
+    if not common.startswith(root):
+        store = open_store(common, spec)
+        outside, root = Files.of(store, store.list()), common + "/"
+        rows = dict(zip(outside.keys(outside.images), outside.images.tolist(), strict=True))
+    pairs = {row: rows[key] for row, path in paths.items() if (key := path.removeprefix(root)) in rows}
+    pairs = {row: mask for row, mask in pairs.items() if outside is not files or row != mask}
+    return SidecarFolder(outside, files.images[:0], []), pairs
+
+
+def _choose_values(
+    store: Store, masks: Listing, spec: LoaderSpec, classes: tuple[str, ...]
+) -> tuple[Hashable, list[Note]]:
+    """Decides from a sample how the whole set's pixels become class indices."""
+    if isinstance(spec.mask_values, Mapping):
+        return ValueTable.of(spec.mask_values), []
+    # The largest files show the most values, since an empty mask compresses to almost nothing.
+    largest = np.argsort(masks.sizes, kind="stable")[-_SAMPLED_LARGEST:]
+    sample = _read_masks(store, masks, [*largest[::-1].tolist(), *spread(len(masks), _SAMPLED)])
+    if not any(mask.pixels.any() for mask in sample.values()):
+        sample |= _read_masks(store, masks, spread(len(masks), _SAMPLED_IF_EMPTY))
+    keys = list(sample)
+    if spec.mask_values == "binary":
+        return "binary", _binary_notes(sample)
+
+    if coloured := [key for key, mask in sample.items() if mask.pixels.ndim == 3]:
+        colours = list(dict.fromkeys(colour for key in coloured for colour in sample[key].values()))
+        raise SourceError(
+            f"The masks hold colours, not class indices: {coloured[0]} and others have {listed(colours)}. "
+            + needs_dict(colours)
+        )
+    found = _values_in(sample.values())
+    grey = [mask for mask in sample.values() if mask.palette is None]
+    levels = set(_values_in(grey)) - {0}
+    if spec.mask_values == "auto" and grey and levels in (set(), {255}, {65535}) and (levels or found == [0]):
+        high = int(max(levels, default=255))
+        text = f"The sampled masks hold only 0 and {high}, so all are read as binary, with {high} as 1."
+        return TwoLevels(high), [
+            Note(text if levels else f"The sampled masks are empty. {text}", keys, not levels)
+        ]
+    return "stored", _stored_notes(sample, found, spec, classes)
+
+
+def _read_masks(store: Store, masks: Listing, rows: list[int]) -> dict[str, StoredMask]:
+    sample = {}
+    for ref, data in read_sample(store, [masks.ref(row) for row in dict.fromkeys(rows)]):
+        with suppress(DecodeError):  # Loading it will say what is wrong.
+            sample[ref.key] = EncodedMask(ref.key, data, "stored").read_stored()
+    return sample
+
+
+def _values_in(masks: Any) -> list[Any]:
+    return sorted({value for mask in masks for value in mask.values()})
+
+
+def _binary_notes(sample: dict[str, StoredMask]) -> list[Note]:
+    tops = [
+        (mask.pixels if mask.palette is None else mask.palette.max(1)[mask.pixels]).max() / mask.white
+        for mask in sample.values()
+    ]
+    if not 0 < max(tops, default=0) <= 0.5:
+        return []
+    text = (
+        'No pixel of the sampled masks is above half of the range, so mask_values="binary" makes them empty. '
+        "Leave it out, or give a dict from each value to 0 or 1."
+    )
+    return [Note(text, list(sample), warning=True)]
+
+
+def _stored_notes(
+    sample: dict[str, StoredMask], found: list[Any], spec: LoaderSpec, classes: tuple[str, ...]
+) -> list[Note]:
+    if not found:
+        return []
+    keys, indices = list(sample), [value for value in found if value != _IGNORED]
+    text = f"The sampled masks hold {listed(found)}, which are the class indices."
+    if classes and max(indices, default=0) >= len(classes):
+        fix = (
+            f" But classes names only 0 to {len(classes) - 1}. Name the others, or map them with mask_values."
+        )
+        return [Note(text + fix, keys, warning=True)]
+    is_grey = all(mask.palette is None and mask.white == 255 for mask in sample.values())
+    if spec.mask_values == "auto" and is_grey and max(indices, default=0) > 63:
+        extreme = np.mean([((mask.pixels < 8) | (mask.pixels > 247)).mean() for mask in sample.values()])
+        if len(found) > 16 and extreme > 0.8:
+            fix = ' They look like black and white with soft edges: mask_values="binary" cuts them at half.'
+            return [Note(text + fix, keys, warning=True)]
+        if len(found) <= 16:
+            example = {value: index for index, value in enumerate(found)}
+            return [Note(f"{text} If they are only shades of grey, give mask_values={example}.", keys, True)]
+    return [Note(text, keys)]
+
+
+def unnamed_masks(files: Files, spec: LoaderSpec) -> list[Note]:
+    """Warns where some of the samples look like the masks of the others."""
+    for typed in _likely_mask_names(files):
+        with suppress(SourceError):
+            is_pattern = "*" in typed
+            rows = files.images
+            if not is_pattern:
+                rows = rows[files.by_folder(rows, lambda folder, name=typed: name in folder.split("/")) == 1]  # type: ignore[misc]
+            ending = typed[1:] if is_pattern else ""
+            keys = zip(rows.tolist(), files.keys(rows), strict=True)
+            stems = {
+                row: stem_of(key[: -len(ending)] + ".x" if ending else key)
+                for row, key in keys
+                if key.endswith(ending)
+            }
+            others = replace(files, images=np.setdiff1d(files.images, list(stems)))
+            pairs = sidecars.pair(others, files, stems, spec) if stems and len(others.images) else {}
+            if len(pairs) > len(stems) / 2 and (is_pattern or _hold_images(files, list(pairs))):
+                image, mask = (files.listing.keys[row] for row in next(iter(pairs.items())))
+                text = (
+                    f"{mask} looks like the mask of {image}, yet {counted(len(stems), 'such file')} count as "
+                    f"images. For segmentation, give masks={typed!r}."
+                )
+                return [Note(text, files.keys(np.fromiter(stems, np.int64)), warning=True)]
+    return []
+
+
+def _likely_mask_names(files: Files) -> list[str]:
+    """Returns names of folders and patterns that are worth trying, without a pass over every key."""
+    names = {name for folder in files.folders_holding(files.images) for name in folder.split("/")}
+    # A mask is listed next to its image, so neighbours are sampled.
+    rows = [row for at in spread(len(files.images), 50) for row in files.images[at : at + 3].tolist()]
+    endings = {match[0] for row in rows if (match := _MASK_ENDING.search(files.listing.keys[row]))}
+    return [
+        *sorted(filter(_MASK_FOLDER.search, names))[:4],
+        *(f"*{ending}" for ending in sorted(endings)[:2]),
+    ]
+
+
+def _hold_images(files: Files, rows: list[int]) -> bool:
+    """Tells a folder of images from a class: mask/1.jpg beside no_mask/1.jpg are two photos of faces."""
+    folders = files.folders_holding(np.array(rows))
+    return any(
+        not folder or sidecars.is_image_folder(folder) or sidecars.is_split_folder(folder)
+        for folder in folders
+    )
