@@ -1,5 +1,7 @@
 import json
 import sys
+import threading
+import time
 import traceback
 from datetime import datetime, timedelta, timezone
 
@@ -7,8 +9,10 @@ import pytest
 
 import nbloader
 from nbloader.errors import NbloaderWarning, ReadError, SourceError
+from nbloader.storage.s3.access import S3Settings
+from tests.support.fault_proxy import FaultProxy
 from tests.support.made_up_s3 import Handler, LoopbackServer, MadeUpS3
-from tests.support.offline import SECRET_KEY
+from tests.support.offline import ACCESS_KEY, SECRET_KEY
 from tests.support.stores import files_in, one_pass, read_all, refs_of, samples_in, store_at
 
 TOKEN = "dummy-session-token"
@@ -29,6 +33,8 @@ def _no_keys(monkeypatch):
 
 class _Role(Handler):
     def do_GET(self):
+        if time.monotonic() < self.server.busy_until:
+            return self.answer(429, b"Too many requests")
         if self.server.key is None:
             return self.answer(403, f"no more of {TOKEN}".encode())
         expiry = datetime.now(timezone.utc) + timedelta(hours=1)
@@ -40,7 +46,7 @@ class _Role(Handler):
 def role(server, monkeypatch, _no_keys):
     """A container's credentials service. S3 takes only the key that it now gives out."""
     with LoopbackServer(_Role) as role:
-        role.key = "first"
+        role.key, role.busy_until = "first", 0
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", role.endpoint + "/role")
         server.gate = lambda request: request.signed_with[0] != role.key and (400, "ExpiredToken", TOKEN)
         yield role
@@ -70,6 +76,148 @@ def test_the_connector_takes_up_rotated_credentials(server, role):
     role.key = "second"
     assert {ref.key: store.read(ref) for ref in refs} == server.objects
     assert server.count("get", by_connector=True) >= 25
+
+
+def test_credentials_rotate_while_a_read_and_its_hedge_are_both_out(server, role):
+    store = store_at("s3://bucket", cache="off", read_timeout=600)
+    ref = refs_of(store)[0]._replace(span=(0, 100))
+    check, both_out = server.gate, threading.Barrier(2, action=lambda: setattr(role, "key", "second"))
+
+    def gate(request):
+        if role.key == "first":
+            both_out.wait()
+        return check(request)
+
+    server.gate = gate
+    assert store.read(ref) == server.objects[ref.key][:100]
+
+
+def test_a_credential_endpoint_that_is_busy_at_the_start_is_tried_again(server, role):
+    role.busy_until = time.monotonic() + 4
+    assert read_all(store_at("s3://bucket")) == server.objects
+
+
+def test_a_credential_endpoint_that_stays_busy_is_named(server, role):
+    role.busy_until = float("inf")
+    with pytest.raises(SourceError, match="container's credential endpoint is busy") as failure:
+        store_at("s3://bucket", read_timeout=1).list()
+    assert "sso" not in str(failure.value)
+
+
+def signers(server, **options):
+    """The access keys with which a store lists and reads, and whether the connector read."""
+    keys = set()
+    server.gate = lambda request: keys.add(request.signed_with[0])
+    assert read_all(store_at("s3://bucket", cache="off", **options)) == server.objects
+    return keys, bool(server.count("get", by_connector=True))
+
+
+@pytest.fixture
+def configure(tmp_path, monkeypatch, _no_keys):
+    def configure(text, **variables):
+        (tmp_path / "config").write_text(text)
+        for name, value in {"AWS_CONFIG_FILE": str(tmp_path / "config"), **variables}.items():
+            monkeypatch.setenv(name, value)
+
+    return configure
+
+
+DEFAULT_KEYS = "[default]\naws_access_key_id=default\naws_secret_access_key=x\n"
+
+
+@pytest.mark.parametrize("variable", ["AWS_DEFAULT_PROFILE", "AWS_PROFILE"])
+def test_a_profile_from_the_environment_both_lists_and_reads(server, configure, variable):
+    team = "[profile team]\naws_access_key_id=team\naws_secret_access_key=x\n"
+    configure(DEFAULT_KEYS + team, **{variable: "team"})
+    assert signers(server) == ({"team"}, True)
+
+
+def test_a_profile_without_keys_does_not_let_the_connector_take_the_defaults(server, role, configure):
+    configure(DEFAULT_KEYS + "[profile team]\nregion=us-east-1\n", AWS_DEFAULT_PROFILE="team")
+    with pytest.warns(NbloaderWarning, match="would sign with the profile 'default', and boto3 uses 'team'"):
+        assert signers(server) == ({"first"}, False)
+
+
+class _TokenService(Handler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        keys = "<AccessKeyId>assumed</AccessKeyId><SecretAccessKey>x</SecretAccessKey>"
+        keys += "<SessionToken>t</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+        result = f"<AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult>"
+        self.answer(200, f"<AssumeRoleResponse>{result}</AssumeRoleResponse>".encode())
+
+
+def test_a_role_that_the_connector_cannot_assume_is_not_swapped_for_the_containers(server, role, configure):
+    with LoopbackServer(_TokenService) as tokens:
+        configure(
+            "[default]\nregion=us-east-1\nrole_arn=arn:aws:iam::111111111111:role/reader\nsource_profile=middle\n"
+            "[profile middle]\nrole_arn=arn:aws:iam::111111111111:role/middle\n"
+            "credential_source=EcsContainer\n",
+            AWS_ENDPOINT_URL_STS=tokens.endpoint,
+        )
+        with pytest.warns(NbloaderWarning, match="credentials of the profile 'default'"):
+            assert signers(server) == ({"assumed"}, False)
+
+
+def test_keys_that_change_after_the_listing_do_not_reach_the_connector_alone(server, monkeypatch):
+    store = store_at("s3://bucket", cache="off")
+    refs = refs_of(store)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another")
+    keys = set()
+    server.gate = lambda request: keys.add(request.signed_with[0])
+    with pytest.warns(NbloaderWarning, match="variables have changed"):
+        read_all(store, refs)
+    assert keys == {ACCESS_KEY}
+
+
+@pytest.mark.parametrize("variable", ["NO_PROXY", "no_proxy"])
+def test_a_server_in_no_proxy_is_read_directly(server, monkeypatch, variable):
+    with FaultProxy(server.endpoint) as proxy:
+        for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HTTP_PROXY", proxy.endpoint)
+        monkeypatch.setenv(variable, "localhost,127.0.0.1")
+        with pytest.warns(NbloaderWarning, match="read through boto3.*NO_PROXY"):
+            assert read_all(store_at("s3://bucket")) == server.objects
+    assert proxy.requests == 0
+
+
+def test_the_region_may_come_from_aws_region_alone(server, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    server.region, regions = "eu-north-1", set()
+    server.gate = lambda request: regions.add(request.signed_with[1])
+    read_all(store_at("s3://bucket"))
+    assert regions == {"eu-north-1"}
+
+
+def test_a_directory_bucket_that_refuses_a_session_names_that_permission(server):
+    asked = []
+    server.gate = lambda request: asked.append(request.path) or (403, "AccessDenied")
+    with pytest.raises(SourceError, match=r"permission is denied. Allow s3express:CreateSession"):
+        store_at("s3://photos--use1-az4--x-s3/train").list()
+    assert all(path.endswith("?session") for path in asked)
+
+
+@pytest.mark.parametrize("named_by", ["variable", "profile"])
+def test_another_server_gets_no_checksum_headers(server, monkeypatch, tmp_path, named_by):
+    if named_by == "profile":
+        (tmp_path / "config").write_text(f"[default]\nendpoint_url = {server.endpoint}\n")
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        monkeypatch.delenv("AWS_ENDPOINT_URL")
+    server.gate = lambda request: "checksum" in str(request.headers).lower() and (400, "InvalidArgument")
+    store = store_at("s3://bucket", cache="off")
+    store.write("new", b"123")
+    assert store.read(store.stat("new")._replace(span=(0, 2))) == b"12"
+
+
+def test_amazon_s3_and_a_users_own_setting_keep_their_checksums(monkeypatch):
+    def checksums(endpoint):  # Making a client sends nothing.
+        client = S3Settings(endpoint, "us-east-1", None, False, 60).new_client()
+        return client.boto.meta.config.request_checksum_calculation
+
+    assert checksums("https://s3.us-east-1.amazonaws.com") == "when_supported"
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+    assert checksums("http://127.0.0.1:9") == "when_supported"
 
 
 def test_credentials_that_cannot_be_renewed(server, role):

@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import warnings
 from collections import namedtuple
 
@@ -186,6 +187,18 @@ def test_a_disk_that_takes_nothing_gives_one_warning(server, cache_dir, monkeypa
     assert not entries_in(cache_dir)
 
 
+@pytest.mark.parametrize("span", [None, (0, 10)])
+def test_a_disk_with_under_500_mb_free_gives_one_warning(server, cache_dir, monkeypatch, span):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(400_000_000))
+    store = store_at("s3://bucket/a")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", NbloaderWarning)
+        assert len(read_all(store, [ref._replace(span=span) for ref in refs_of(store)])) == 40
+    (message,) = [str(each.message) for each in caught if each.category is NbloaderWarning]
+    assert "500 MB" in message and "cache_dir=" in message
+    assert not entries_in(cache_dir)
+
+
 @given(st.integers(0, 3 * objects.BLOCK + 1) | st.sampled_from([objects.BLOCK, 2 * objects.BLOCK]), st.data())
 def test_any_span_of_an_entry(tmp_path_factory, size, data):
     start, stop = sorted(data.draw(st.integers(0, size)) for _ in range(2))
@@ -223,6 +236,45 @@ class TestSpans:
         server.objects = {key: os.urandom(2_000_000) for key in server.objects}
         assert self.gets_for_all_spans(server, step=250_000) == 16
         assert not entries_in(cache_dir)
+
+    def test_of_a_very_large_object_do_not_wait_for_its_download(self, server, cache_dir, monkeypatch):
+        monkeypatch.setattr("nbloader.storage.cache.store._MOST_AWAITED_BYTES", 1000)
+        go_on, store = threading.Event(), store_at("s3://bucket")
+        server.gate = lambda request: (
+            request.headers.get("Range", "").startswith("bytes=0-") and not go_on.wait()
+        )
+        span = refs_of(store)[0]._replace(span=(5, 10))
+        assert store.read(span) == server.objects[span.key][5:10]
+        go_on.set()
+        wait_for(lambda: entries_in(cache_dir))
+        assert store.read(span) == server.objects[span.key][5:10]
+        assert store.stats.cache_hits == 1
+
+    def test_that_are_peeked_at_start_no_download_and_use_a_finished_one(self, server, cache_dir):
+        store = store_at("s3://bucket")
+        span = refs_of(store)[0]._replace(span=(5, 10))
+        assert store.peek(span).result() == server.objects[span.key][5:10]
+        assert not entries_in(cache_dir)
+        store.read(span)
+        assert store.peek(span).result() == server.objects[span.key][5:10]
+        assert server.count("get") == 1 + 2
+
+    @pytest.mark.parametrize(("options", "gets"), [({}, 2), ({"cache_size": 1000}, 4), ({"cache": "off"}, 4)])
+    def test_a_stream_fills_the_cache_where_it_fits(self, server, options, gets):
+        store = store_at("s3://bucket", **options)
+        ref = refs_of(store)[0]
+        assert [b"".join(store.stream(ref)) for _ in range(2)] == [server.objects[ref.key]] * 2
+        assert server.count("get") == gets
+
+    def test_a_stream_that_is_left_early_leaves_nothing(self, server, cache_dir):
+        store = store_at("s3://bucket", cache_size=600_000)
+        first, second = refs_of(store)
+        pieces = store.stream(first)
+        next(pieces)
+        pieces.close()
+        assert not entries_in(cache_dir) and not list(cache_dir.rglob("*.part"))
+        list(store.stream(second))
+        assert len(entries_in(cache_dir)) == 1
 
     def test_are_right_after_damage(self, server, cache_dir):
         self.gets_for_all_spans(server)

@@ -4,6 +4,8 @@ from nbloader.errors import SourceError
 from nbloader.storage.opening import normalize_source
 from tests.support.stores import store_at
 
+VPCE = "vpce-1a2b3c4d-5e6f.s3.us-east-1.vpce.amazonaws.com"
+
 
 @pytest.mark.parametrize(
     "typed",
@@ -26,6 +28,18 @@ def test_every_spelling_is_one_source(typed):
     ("source", "options", "message"),
     [
         ("s3://", {}, "names no bucket"),
+        ("arn:aws:s3:us-east-1:111111111111:accesspoint/photos/train", {}, "access point.*alias"),
+        ("s3://arn:aws:s3:us-east-1:111111111111:accesspoint/photos", {}, "access point.*alias"),
+        ("arn:aws:s3::111111111111:accesspoint/mfzwi23gnjvgw.mrap", {}, "access point.*alias"),
+        ("https://photos-111111111111.s3-accesspoint.us-east-1.amazonaws.com/a", {}, "access point.*alias"),
+        ("https://mfzwi23gnjvgw.mrap.accesspoint.s3-global.amazonaws.com/a", {}, "access point.*alias"),
+        (f"https://photos-111111111111.accesspoint.{VPCE}/a", {}, "access point.*alias"),
+        (
+            f"https://bucket.{VPCE}/photos/a?s=hunter2",
+            {},
+            f's3://photos/a, with endpoint="https://bucket.{VPCE}"',
+        ),
+        (f"https://photos.bucket.{VPCE}/a", {}, f's3://photos/a, with endpoint="https://bucket.{VPCE}"'),
         ("gs://bucket/a", {}, "gs:// sources cannot be read"),
         ("s3://key:hunter2@bucket/a", {}, "cannot hold credentials"),
         ("s3://key:hunter2/more@bucket/a", {}, "cannot hold credentials"),

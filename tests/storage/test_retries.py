@@ -4,7 +4,10 @@ import time
 import pytest
 
 from nbloader.errors import ReadError, SourceError
-from nbloader.storage.retrying import ConcurrencyLimiter
+from nbloader.progress import reporting_to
+from nbloader.storage.cache.store import CachingStore
+from nbloader.storage.local import LocalStore
+from nbloader.storage.retrying import ConcurrencyLimiter, FaultKind, RetryingStore, StoreFault
 from tests.support.fault_proxy import FAULTS, FaultProxy
 from tests.support.made_up_s3 import MadeUpS3
 from tests.support.stores import files_in, read_all, refs_of, scheduler_of, store_at, wait_for
@@ -28,6 +31,79 @@ def test_writes_are_retried(s3, proxy):
     for key, data in objects.items():
         store.write(key, data)
     assert read_all(store) == objects
+
+
+def test_an_upload_that_outlasts_the_timeout_and_then_fails_is_tried_again():
+    def slow_then_failing(request):
+        server.gate = lambda request: None
+        request.wfile.write(b"HTTP/1.1 500 Internal Server Error\r\n")
+        for _ in range(6):  # The socket is never silent for long, as during a slow upload.
+            time.sleep(0.3)
+            request.wfile.write(b"X-Still: here\r\n")
+        request.wfile.write(b"Content-Length: 0\r\nConnection: close\r\n\r\n")
+        raise ConnectionError
+
+    with MadeUpS3({}) as server:
+        server.gate = slow_then_failing
+        store_at("s3://bucket", endpoint=server.endpoint, read_timeout=1).write("shard", b"123")
+    assert server.objects == {"shard": b"123"}
+
+
+def test_a_create_whose_answer_was_lost_still_wins():
+    def store_then_fail(request):
+        server.gate = lambda request: None
+        server.objects[request.key] = b"mine"
+        return 500, "InternalError"
+
+    with MadeUpS3({}) as server:
+        store = store_at("s3://bucket", endpoint=server.endpoint)
+        for key, data, wins in [("a", b"mine", True), ("b", b"ours", False)]:
+            server.gate = store_then_fail
+            assert store.create(key, data) is wins
+
+
+class Enough(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("outage", "ask", "reason"),
+    [("die", "list", "cannot be reached"), ("silent", "browse", "has not answered")],
+)
+def test_whoever_waits_on_a_server_that_has_gone_is_told_why(proxy, pets_in_s3, outage, ask, reason):
+    def listen(doing, *_):
+        raise Enough(doing)
+
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, read_timeout=600)
+    store.browse()
+    getattr(proxy, outage)()
+    with reporting_to(listen), pytest.raises(Enough, match=reason):
+        getattr(store, ask)()
+    proxy.recover()
+    assert len(store.list()) == 30
+
+
+def test_a_script_is_told_too(proxy, pets_in_s3, capsys):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint)
+    proxy.stall("list-type")
+    assert store.browse().folders == ["bird", "cat", "dog"]
+    assert "Waiting for the server" in capsys.readouterr().err
+
+
+def test_any_store_can_have_retries_and_the_disk_cache(pets):
+    class Flaky(LocalStore):
+        def read(self, ref):
+            attempts.append(ref.key)
+            if attempts.count(ref.key) < 3:
+                raise StoreFault(FaultKind.TRANSIENT, "the line is bad", "Mend it.")
+            return super().read(ref)
+
+    attempts = []
+    store = CachingStore(RetryingStore(Flaky(str(pets)), timeout=60), None, None)
+    assert read_all(store) == files_in(pets)
+    attempts.clear()
+    assert read_all(store) == files_in(pets)
+    assert not attempts
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(500, "status 500"), (503, "slow down"), ("half", "broke")])
@@ -62,8 +138,9 @@ def test_a_slow_answer_that_keeps_coming_does_not_time_out():
         assert read_all(store_at("s3://bucket", endpoint=server.endpoint, read_timeout=2)) == {"large": data}
 
 
-def test_cancelled_reads_are_not_sent_or_retried(proxy, pets_in_s3):
-    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache="off")
+@pytest.mark.parametrize("cache", ["off", "disk"])
+def test_cancelled_reads_are_not_sent_or_retried(proxy, pets_in_s3, cache):
+    store = store_at(pets_in_s3, endpoint=proxy.endpoint, cache=cache)
     refs = refs_of(store)
     proxy.refuse("bird", 502)
     proxy.delay = 0.2

@@ -1,6 +1,7 @@
 import os
 import pickle
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -69,6 +70,39 @@ def test_a_server_that_is_not_s3_is_no_empty_prefix():
         server.gate = lambda request: (200, "Welcome")
         with pytest.raises(SourceError, match="the answer is not S3's"):
             store_at("s3://bucket", endpoint=server.endpoint).list()
+
+
+def test_stat_fetches_no_bytes_and_still_names_a_refusal():
+    with MadeUpS3({"a.zip": b"123"}) as server:
+        store = store_at("s3://bucket", endpoint=server.endpoint)
+        assert (store.stat("a.zip").size, server.count("get")) == (3, 0)
+        server.gate = lambda request: (403, "InvalidAccessKeyId")
+        with pytest.raises(SourceError, match="does not accept the AWS credentials"):
+            store.stat("a.zip")
+
+
+def test_empty_pages_that_are_truncated_are_read_past():
+    with MadeUpS3({"out/": b"", "out/theirs.jpg": b"1"}, page=1) as server:
+        server.empty_pages = 2
+        store = store_at("s3://bucket/out", endpoint=server.endpoint)
+        assert store.browse().files == list(store.list().keys) == ["theirs.jpg"]
+
+
+@pytest.mark.parametrize("place", ["folder", "prefix"])
+def test_of_many_who_create_a_key_one_wins(s3, tmp_path, place):
+    store = store_at(tmp_path / "new" if place == "folder" else f"s3://{s3.new_bucket()}/new")
+    with ThreadPoolExecutor(6) as pool:
+        wins = list(pool.map(lambda number: store.create("lock", bytes([number])), range(6)))
+    assert sum(wins) == 1
+    assert read_all(store) == {"lock": bytes([wins.index(True)])}
+
+
+def test_a_server_without_conditional_writes_still_creates_once():
+    with MadeUpS3({}) as server:
+        server.gate = lambda request: "If-None-Match" in request.headers and (501, "NotImplemented")
+        store = store_at("s3://bucket", endpoint=server.endpoint)
+        assert [store.create("lock", data) for data in (b"1", b"2")] == [True, False]
+    assert server.objects == {"lock": b"1"}
 
 
 def test_the_connector_reads_each_object_with_one_request(no_hedges):

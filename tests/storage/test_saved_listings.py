@@ -76,6 +76,21 @@ class TestASlowListing:
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_refresh_does_not_take_what_another_rank_listed_before(server, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+
+    def keys_in_a_rank(**options):
+        job = lambda: os._exit(len(listed(server, **options)))  # noqa: E731
+        rank = multiprocessing.get_context("fork").Process(target=job)
+        rank.start()
+        return rank.join() or rank.exitcode
+
+    assert keys_in_a_rank() == 2
+    server.keys.pop()
+    assert [keys_in_a_rank(), keys_in_a_rank(refresh=True)] == [2, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_the_ranks_of_a_launch_list_once(server, monkeypatch, no_hedges):
     def rank():
         together.wait()

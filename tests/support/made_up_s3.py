@@ -63,6 +63,7 @@ class MadeUpS3(LoopbackServer):
         self.etag = lambda data: hashlib.md5(data).hexdigest()
         self.region = "us-east-1"
         self.is_ordered = True
+        self.empty_pages = 0  # A listing begins with so many that are empty and truncated.
         self.served = []  # (what, whether the connector asked), for each request let through
 
     def count(self, what, by_connector=None):
@@ -95,6 +96,17 @@ class _S3Handler(Handler):
 
     do_HEAD = do_GET
 
+    def do_PUT(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        self.key = unquote(self.path[1:].partition("/")[2])
+        if refusal := self.server.gate(self):
+            return self._refuse(*refusal)
+        if self.headers.get("If-None-Match") and self.key in self.server.objects:
+            return self._refuse(412, "PreconditionFailed")
+        self.server.objects[self.key] = data
+        self.server.keys = sorted(self.server.objects)
+        return self.answer(200)
+
     def _refuse(self, status, code, message=""):
         body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
         self.answer(status, body, {"x-amz-bucket-region": self.server.region})
@@ -112,8 +124,9 @@ class _S3Handler(Handler):
     def _listing(self, query):
         server, prefix = self.server, query.get("prefix", "")
         first = max(bisect_left(server.keys, prefix), bisect_right(server.keys, query.get("start-after", "")))
-        first = int(query.get("continuation-token", first))
-        stop = first + min(int(query.get("max-keys", PAGE)), server.page)
+        first, _, turn = query.get("continuation-token", f"{first}-0").partition("-")
+        first, turn = int(first), int(turn)
+        stop = first + min(int(query.get("max-keys", PAGE)), server.page) * (turn >= server.empty_pages)
         keys = [key for key in server.keys[first:stop] if key.startswith(prefix)]
         is_truncated = stop < len(server.keys) and server.keys[stop].startswith(prefix)
         bodies = {id(server.objects[key]): server.objects[key] for key in keys}
@@ -125,7 +138,7 @@ class _S3Handler(Handler):
             "<StorageClass>STANDARD</StorageClass></Contents>"
             for key in (keys if server.is_ordered else reversed(keys))
         )
-        token = f"<NextContinuationToken>{stop}</NextContinuationToken>" * is_truncated
+        token = f"<NextContinuationToken>{stop}-{turn + 1}</NextContinuationToken>" * is_truncated
         return (
             '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
             "<EncodingType>url</EncodingType>"

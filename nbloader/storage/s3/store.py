@@ -23,6 +23,7 @@ from nbloader.storage.s3.listing import ListedPage, PrefixLister, nothing_under,
 from nbloader.storage.store import Page, ReadMonitor, ReadStats, RequestGroup, Store
 
 _NO_BUCKET = ("NoSuchBucket", "InvalidBucketName")
+_BARE_REFUSALS = ("400", "401", "403", "404", "405")
 _CHUNK = 256 * 1024
 _SMALL = 512 * 1024
 
@@ -91,12 +92,15 @@ class S3Store(Store):
         return page
 
     def stat(self, key: str) -> ObjectRef | None:
-        # This asks for the object, since a refused HEAD gives no reason.
         try:
-            answer = self._call("get_object", "NoSuchKey", Key=self._prefix + key)
+            answer = self._call("head_object", *_BARE_REFUSALS, Key=self._prefix + key)
         except ExpectedRefusal:
-            return None
-        answer["Body"].close()
+            # A refused HEAD gives no reason, not even whether it is the key or the bucket that is missing.
+            try:
+                answer = self._call("get_object", "NoSuchKey", Key=self._prefix + key)
+            except ExpectedRefusal:
+                return None
+            answer["Body"].close()
         return ObjectRef(key, answer["ContentLength"], version_of(answer.get("ETag", "")))
 
     def reader(self, ref: ObjectRef) -> Callable[[ReadMonitor], bytes]:
