@@ -3,60 +3,118 @@
 import ctypes
 import math
 import os
+import re
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+import torch.distributed
+
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+#: The variables in which torchrun, Open MPI, MPICH and SLURM count the ranks on this machine.
+_LOCAL_COUNTS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_TASKS_PER_NODE",
+)
+
+
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def local_ranks() -> int:
-    """How many ranks share this machine, as torchrun and its kin report it."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """Returns how many ranks share this machine."""
+    for name in _LOCAL_COUNTS:
+        # SLURM writes "8(x2)", and counts one task where that task starts the ranks itself.
+        if (count := _count_in(name)) > name.startswith("SLURM"):
+            return count
+    # Lightning's launcher and ranks forked from a notebook give only the total, with a rank for each GPU.
+    total = _count_in("WORLD_SIZE") or (torch.distributed.get_world_size() if in_process_group() else 1)
+    total = total if total > 1 else _count_in("SLURM_NTASKS") or 1
+    total = max(total // (_count_in("SLURM_NNODES") or 1), 1)
+    gpus = torch.cuda.device_count() if total > 1 else 0
+    return min(total, gpus) if gpus > 1 else total
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    if len(quota) == 2:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    for group in _control_groups("cpu"):
+        quota = _numbers(group / "cpu.max") or _numbers(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
 
 
 def cores_of_rank() -> int:
-    return max(usable_cores() // local_ranks(), 1)
+    cores = usable_cores()
+    # SLURM may have bound this rank to its share already, which must not be divided again.
+    shared = max(_count_in("SLURM_CPUS_ON_NODE"), cores)
+    return max(min(shared // local_ranks(), cores), 1)
 
 
 def available_memory() -> int:
-    """Bytes that can still be taken without swapping or meeting the container's limit."""
+    """Returns the bytes that can still be taken without swapping or meeting any limit on this process."""
     try:
         import psutil
 
         available = psutil.virtual_memory().available
     except ImportError:  # a local loader runs with torch, torchvision, NumPy and Pillow alone
         available = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for limit in _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes"):
-        available = min(available, limit - _container_memory_in_use())
-    return max(available, 0)
+    return max(min([available, *_left_in_control_groups(), *_left_of_address_space()]), 0)
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what each thread has freed for that thread, so with many threads it adds up."""
+    """Gives freed memory back to the system. glibc keeps it for each thread, which adds up."""
     with suppress(AttributeError, TypeError):  # another C library; Windows
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _container_memory_in_use() -> int:
-    # The usage counters include the page cache, which the kernel gives back on demand.
-    words = _words("memory.stat") or _words("memory/memory.stat")
-    stats = dict(zip(words[::2], words[1::2], strict=True))
-    return sum(int(stats.get(name, 0)) for name in ("anon", "shmem", "total_rss"))
+def _count_in(variable: str) -> int:
+    match = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(match[0]) if match else 0
 
 
-def _words(name: str) -> list[str]:
-    path = _CGROUP / name
-    return path.read_text().split() if path.exists() else []
+def _control_groups(controller: str) -> Iterator[Path]:
+    """Yields the folder of this process's group and of each above it, since any of them may set a limit."""
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, own = _CGROUP / controller if controllers else _CGROUP, Path(path.lstrip("/"))
+            yield from (root / folder for folder in (own, *own.parents))
 
 
-def _numbers(name: str) -> list[int]:
-    """The limits in a control group's file. "max" and -1 mean that there is none."""
-    return [int(word) for word in _words(name) if word.isdigit()]
+def _left_in_control_groups() -> Iterator[int]:
+    for group in _control_groups("memory"):
+        for limit in _numbers(group / "memory.max", group / "memory.limit_in_bytes"):
+            # The usage counters include the page cache, which the kernel gives back on demand.
+            stats = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+            yield limit - sum(int(stats.get(name, 0)) for name in ("anon", "shmem", "total_rss"))
+
+
+def _left_of_address_space() -> Iterator[int]:
+    if sys.platform == "linux":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit != resource.RLIM_INFINITY:
+            yield limit - _numbers(Path("/proc/self/statm"))[0] * resource.getpagesize()
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """Returns the numbers in these files. A limit of "max" or -1 is no limit, and is left out."""
+    return [int(word) for path in paths for word in _text(path).split() if word.isdigit()]

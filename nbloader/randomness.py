@@ -1,4 +1,4 @@
-"""Randomness computed from seeds and positions.
+"""Computes randomness from seeds and positions.
 
 Orders and splits must hold across releases, so they rest on SplitMix64 and on no library's stream.
 """
@@ -7,7 +7,7 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,11 +25,27 @@ def _scramble(bits: _Bits) -> _Bits:
 
 
 def mix(*numbers: int) -> int:
-    """One 64-bit seed from several numbers. Neighbouring inputs give unrelated seeds."""
+    """Returns one 64-bit seed from several numbers. Neighbouring inputs give unrelated seeds."""
     bits = 0
     for number in numbers:
         bits = _scramble(bits ^ (number & _MASK))
     return bits
+
+
+def mix_each(seed: int, *columns: Any) -> list[int]:
+    """Returns `mix(*numbers, *row)` for each row of the columns, given `seed = mix(*numbers)`."""
+    bits = np.full(len(columns[0]), seed, np.uint64)
+    for column in columns:
+        bits = _scramble(bits ^ np.asarray(column).astype(np.uint64))
+    return bits.tolist()  # type: ignore[no-any-return]
+
+
+def weighted_draws(weights: np.ndarray, seed: int) -> np.ndarray:
+    """Draws as many positions as there are weights, with replacement."""
+    bits = _scramble(np.arange(len(weights), dtype=np.uint64) ^ np.uint64(mix(seed)))
+    bounds = np.cumsum(weights / weights.max(), dtype=np.float64)
+    drawn = np.searchsorted(bounds, (bits >> np.uint64(11)) / 2**53 * bounds[-1], side="right")
+    return np.minimum(drawn, np.flatnonzero(weights)[-1])
 
 
 def permutation(count: int, seed: int) -> np.ndarray:

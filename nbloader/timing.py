@@ -1,9 +1,10 @@
-"""Where a thread's time goes. Cheap enough to run always, so that the profile measures the real path."""
+"""Measures where a thread's time goes. It always runs, so that the profile measures the real path."""
 
 from collections import defaultdict
 from time import perf_counter
 
 FETCHING, DECODING, TO_TENSOR, HANDING_OVER = "fetching", "decoding", "to tensor", "to and from workers"
+COLLATING, TARGET_TRANSFORM = "collation", "target_transform"
 
 
 class StageTimer:
@@ -11,8 +12,9 @@ class StageTimer:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._since = perf_counter()
 
-    def restart(self) -> None:
+    def restart(self) -> float:
         self._since = perf_counter()
+        return self._since
 
     def record(self, stage: str) -> None:
         """Puts the time since the last record down to this stage."""

@@ -1,1 +1,1 @@
-"""Hands batches to the loop, for any loader: unwrapping and copying ahead to a device."""
+"""Hands batches to the loop, for anyone's loader: it picks their fields and copies them ahead to a device."""

@@ -1,46 +1,130 @@
-"""Compares what a loop needs with what a batch holds."""
+"""Adapts a pass to the loop that takes it: the form of its batches, and the device that they go to."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, Protocol
 
 import torch
 
-from nbloader.delivery.batches import Path, is_image, parts_of
-from nbloader.delivery.needs import LoopUsage
-from nbloader.delivery.roles import ROLES, paths_of, roles_in
+from nbloader.delivery import transfer
+from nbloader.delivery.batches import ROLES, Path, is_image, parts_of, paths_of, roles_in
 from nbloader.delivery.selection import Fields, Selection
+from nbloader.delivery.transfer import Placement
 
 
-def mending(need: LoopUsage, batch: Any) -> Selection | None:
-    """How to rearrange a batch on which the loop is certain to fail, where there is one right way."""
-    if not parts_of(batch) or not _fails(need, batch):
+@dataclass(frozen=True)
+class LoopUsage:
+    """What a loop does with a batch, or with one part of it. The defaults say that nothing is known."""
+
+    attributes: frozenset[str] = frozenset()  # those that it is certain to look up
+    unpacks: bool = False  # whether the `for` itself takes it apart, into `parts`
+    parts: Mapping[Any, "LoopUsage"] = field(default_factory=dict)  # by position or key
+    used: bool | None = None
+    device: str | None = None  # where its first use sends it, if the host tensor is not used again
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A notebook's loop over a loader."""
+
+    usage: LoopUsage
+    catches_failure: Callable[[], bool]  # whether a `try` around the loop would let the cell go on
+    adapted: Callable[[str], None]  # told what was done for it
+    placed: Callable[[str], None]  # told where its images are copied ahead to
+
+
+class LoopWatcher(Protocol):
+    fields: Fields | None  # for loaders that were given none
+    device: str
+
+    def loop_at(self, frame: FrameType, loader: Any, iterator: Any) -> Loop | None:
+        """Finds the loop that takes a loader's batches, given the frame that called `next(iterator)`."""
+
+
+#: A notebook sets this. A script has none.
+watcher: LoopWatcher | None = None
+
+
+@dataclass(frozen=True)
+class LoopAdapter:
+    """Decides for one pass which fields the loop gets, and where they go."""
+
+    loop: Loop | None  # None in a script, and where the loop cannot be read
+    fields: Fields | None = None
+    adapt: bool = False
+    device: str = "auto"
+    follows_loop: bool = True  # whether "auto" may copy to the device that the loop names
+    pin_memory: bool = False
+
+    def selection(self, batch: Any) -> Selection | None:
+        if self.fields is not None:
+            return Selection.of(self.fields, batch)
+        if not (self.loop and self.adapt):
+            return None
+        selection = _rearrangement(self.loop.usage, batch)
+        return None if selection is None or self.loop.catches_failure() else selection
+
+    def placement_ahead(self, layout: tuple[str, ...] | None) -> Placement:
+        """Returns the placement as far as it is known before any batch, so that batches can suit it."""
+        if layout is None or self.fields is not None:
+            return self.placement(None)
+        return self.placement([torch.empty((0,) * (4 if name == "image" else 1)) for name in layout])
+
+    def placement(self, batch: Any) -> Placement:
+        if self.device not in ("auto", "cpu"):
+            return Placement.on(transfer.with_index(torch.device(self.device)))
+        if self.device == "auto" and self.follows_loop and self.loop and batch is not None:
+            selection = self.selection(batch)
+            moves = dict(_moved_images(self.loop.usage, selection(batch) if selection else batch))
+            names = set(moves.values())
+            if len(names) == 1 and (device := transfer.followed(names.pop())):
+                return Placement.on(device, tuple(map(selection.origin, moves) if selection else moves))
+        is_asked_for = self.pin_memory and torch.cuda.is_available()
+        return Placement(pin=is_asked_for or (self.device == "auto" and torch.cuda.is_initialized()))
+
+    def uses_missing_labels(self, batch: Any) -> bool:
+        return self.loop is not None and _uses_missing_labels(self.loop.usage, batch)
+
+    def announce(self, batch: Any, selection: Selection | None, placement: Placement) -> None:
+        if self.loop and selection and self.fields is None:
+            held = ", ".join(roles_in(batch).values())
+            given = ", ".join(map(str, selection.fields)) if isinstance(selection.fields, tuple) else None
+            self.loop.adapted(f"{f'({given})' if given else 'the image tensor'} in place of ({held})")
+        if self.loop and placement.device and self.device == "auto":
+            self.loop.placed(str(placement.device))
+
+
+def _rearrangement(usage: LoopUsage, batch: Any) -> Selection | None:
+    """Returns how to rearrange a batch on which the loop is certain to fail, where there is one right way."""
+    if not parts_of(batch) or not _fails(usage, batch):
         return None
-    fields = _wanted_fields(need, batch)
+    fields = _wanted_fields(usage, batch)
     if fields is None:
         return None
     selection = Selection.of(fields, batch)
-    return None if _fails(need, selection(batch)) else selection
+    return None if _fails(usage, selection(batch)) else selection
 
 
-def _fails(need: LoopUsage, batch: Any) -> bool:
-    if not need.unpacks:
-        return not all(hasattr(batch, attribute) for attribute in need.attributes)
+def _fails(usage: LoopUsage, batch: Any) -> bool:
+    if not usage.unpacks:
+        return not all(hasattr(batch, attribute) for attribute in usage.attributes)
     if not parts_of(batch):
         return False
     items = list(batch)
-    return len(items) != len(need.parts) or any(map(_fails, need.parts.values(), items))
+    return len(items) != len(usage.parts) or any(map(_fails, usage.parts.values(), items))
 
 
-def _wanted_fields(need: LoopUsage, batch: Any) -> Fields | None:
+def _wanted_fields(usage: LoopUsage, batch: Any) -> Fields | None:
     roles = roles_in(batch)
     images, labels, keys = (len(paths_of(role, roles)) for role in ROLES)
     if images != 1:
         return None
-    if not need.unpacks:
+    if not usage.unpacks:
         return "image"
-    if len(need.parts) != 2:
+    if len(usage.parts) != 2:
         return None
-    first, second = need.parts.values()
+    first, second = usage.parts.values()
     # `for name, x in loader` fails on (key, image, label) too, but it does not want the image first.
     if not first.attributes and next(iter(roles.values())) != "image":
         return None
@@ -51,22 +135,22 @@ def _wanted_fields(need: LoopUsage, batch: Any) -> Fields | None:
     return None
 
 
-def moved_images(need: LoopUsage, batch: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
-    """The image tensors that the loop sends to a device before all else, each with that device."""
-    if need.device and is_image(batch):
-        yield path, need.device
-    for step, part_need, part in _paired(need, batch):
-        yield from moved_images(part_need, part, (*path, step))
+def _moved_images(usage: LoopUsage, batch: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
+    """Yields the image tensors that the loop sends to a device before all else, each with that device."""
+    if usage.device and is_image(batch):
+        yield path, usage.device
+    for step, part_usage, part in _paired(usage, batch):
+        yield from _moved_images(part_usage, part, (*path, step))
 
 
-def uses_missing_labels(need: LoopUsage, batch: Any) -> bool:
+def _uses_missing_labels(usage: LoopUsage, batch: Any) -> bool:
     return any(
-        part_need.used and isinstance(part, torch.Tensor) and part.ndim == 1 and bool((part == -1).all())
-        for _, part_need, part in _paired(need, batch)
+        part_usage.used and isinstance(part, torch.Tensor) and part.ndim == 1 and bool((part == -1).all())
+        for _, part_usage, part in _paired(usage, batch)
     )
 
 
-def _paired(need: LoopUsage, batch: Any) -> Iterator[tuple[Any, LoopUsage, Any]]:
+def _paired(usage: LoopUsage, batch: Any) -> Iterator[tuple[Any, LoopUsage, Any]]:
     for step, part in parts_of(batch).items():
-        if step in need.parts:
-            yield step, need.parts[step], part
+        if step in usage.parts:
+            yield step, usage.parts[step], part

@@ -1,15 +1,65 @@
-"""Walking a batch of any nesting."""
+"""The `Batch` that travels to the loop, and the ways to walk a value of any nesting and find its parts."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+import os
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
+
+from nbloader.errors import BatchError
 
 #: The positions and dict keys that lead from a batch to one of its parts. The empty path is the batch itself.
 Path = tuple[Any, ...]
 Change = Callable[[torch.Tensor], torch.Tensor]
+
+ROLES = ("image", "label", "key")
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclasses.dataclass
+class Batch:
+    """A batch on its way to the loop, or the error that the loop gets in its place."""
+
+    value: Any
+    keys: list[str] | None = None  # None: those that the value holds
+    last: bool | None = None  # None: look ahead to find out
+    seed: int | None = None  # for batch_transform
+    position: int = 0  # in the epoch, once the loop has it
+    padding: int = 0  # how many samples at its end another rank has too
+    error: BaseException | None = None
+    pending: Mapping[Path, Change] = dataclasses.field(default_factory=dict)  # to be done on the device
+    on_delivery: Callable[[], None] = _nothing  # called just before the loop gets it, and maybe again later
+    on_end_seen: Callable[[], None] = _nothing  # called when the loop finds out that it is the last
+
+
+def foreign_batches(values: Iterator[Any], *, copied: bool = False) -> Generator[Batch, None, None]:
+    """Yields the batches of anyone's iterator. An error takes one batch's place, and the rest follow."""
+    while True:
+        try:
+            value = next(values)
+        except StopIteration:
+            return
+        except Exception as error:
+            yield Batch(None, error=error)
+        else:
+            yield Batch(snapshot(value) if copied else value)
+            del value
+
+
+def apply_batch_transform(fn: Callable[..., Any], batch: Any) -> Any:
+    """Calls `fn(*batch)` for a tuple or list, and `fn(batch)` otherwise."""
+    result = fn(*batch) if isinstance(batch, list | tuple) else fn(batch)
+    if result is None:
+        raise BatchError(
+            "batch_transform returned None. End it with a return, as in `return images, labels`."
+        )
+    return result
 
 
 def is_image(value: object) -> bool:
@@ -17,7 +67,7 @@ def is_image(value: object) -> bool:
 
 
 def parts_of(batch: Any) -> dict[Any, Any]:
-    """What a list, tuple or dict holds, by position or key. Anything else has no parts."""
+    """Returns what a list, tuple or dict holds, by position or key. Anything else has no parts."""
     if isinstance(batch, list | tuple):
         return dict(enumerate(batch))
     return dict(batch) if isinstance(batch, Mapping) else {}
@@ -30,7 +80,7 @@ def part_at(batch: Any, path: Path) -> Any:
 
 
 def map_tensors(batch: Any, change: Change, only: Collection[Path] = ((),)) -> Any:
-    """The batch with each tensor changed, in containers of the same types. Anything else passes through.
+    """Returns the batch with each tensor changed, in containers of the same types. The rest passes through.
 
     `only` names the parts to change, with all that they hold.
     """
@@ -41,6 +91,20 @@ def map_tensors(batch: Any, change: Change, only: Collection[Path] = ((),)) -> A
 
     if isinstance(batch, torch.Tensor):
         return change(batch) if () in only else batch
+    return _rebuilt(batch, changed)
+
+
+def snapshot(batch: Any) -> Any:
+    """Returns a copy that stays as it is when a loader refills its tensors, arrays or containers."""
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    rebuilt = _rebuilt(batch, lambda _, part: snapshot(part))
+    return copy.copy(batch) if rebuilt is batch and isinstance(batch, list) else rebuilt
+
+
+def _rebuilt(batch: Any, changed: Callable[[Any, Any], Any]) -> Any:
     if isinstance(batch, list | tuple):
         items = [changed(position, item) for position, item in enumerate(batch)]
         if all(new is old for new, old in zip(items, batch, strict=True)):
@@ -71,7 +135,7 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
 
 def structure(batch: Any) -> str:
-    """A batch's shape in words, such as `(4 × str, float32[4, 3, 8, 8])`."""
+    """Returns a batch's shape in words, such as `(4 × str, float32[4, 3, 8, 8])`."""
     if isinstance(batch, torch.Tensor):
         return f"{str(batch.dtype).removeprefix('torch.')}{list(batch.shape)}"
     if isinstance(batch, Mapping):
@@ -82,3 +146,40 @@ def structure(batch: Any) -> str:
     if len(parts) > 8 or (len(parts) > 1 and set(parts) == {"str"}):
         return f"{len(parts)} × {parts[0]}"
     return f"({', '.join(parts)})"
+
+
+def roles_in(batch: Any) -> dict[Path, str]:
+    """Tells the parts of anyone's batch: images have three or more dimensions, and keys are strings."""
+    parts = parts_of(batch)
+    if not parts:
+        return {(): _role(batch)}
+    roles: dict[Path, str] = {(step,): _role(part) for step, part in parts.items()}
+    if "image" in roles.values():
+        return roles
+    opened: dict[Path, str] = {}  # the images may lie deeper, as in (key, (image, label))
+    for path, role in roles.items():
+        inner = roles_in(parts[path[0]]) if role == "label" else {}
+        holds_images = "image" in inner.values()
+        opened |= {path + rest: each for rest, each in inner.items()} if holds_images else {path: role}
+    return opened
+
+
+def paths_of(role: str, roles: dict[Path, str]) -> list[Path]:
+    return [path for path, each in roles.items() if each == role]
+
+
+def keys_in(batch: Any) -> list[str] | None:
+    """Returns the batch's keys, where it has one set of them."""
+    paths = paths_of("key", roles_in(batch))
+    if len(paths) != 1:
+        return None
+    keys = part_at(batch, paths[0])
+    return list(keys) if isinstance(keys, list | tuple) else [keys]
+
+
+def _role(part: Any) -> str:
+    # Images of different sizes, and strings, are batched as lists.
+    items = part if isinstance(part, list | tuple) and part else [part]
+    if all(map(is_image, items)):
+        return "image"
+    return "key" if all(isinstance(item, str | os.PathLike) for item in items) else "label"

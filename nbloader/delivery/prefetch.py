@@ -1,53 +1,39 @@
-"""Takes a pass's batches from any loader to the loop: looks ahead, copies, transforms and adapts."""
+"""Takes a pass's batches from any loader to the loop: it looks ahead, copies, transforms and adapts."""
 
-import itertools
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from types import FrameType
+from itertools import chain
 from typing import Any
 
-import torch
-
-from nbloader.delivery import needs
-from nbloader.delivery.adapting import uses_missing_labels
-from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.fitting import Fitting
-from nbloader.delivery.roles import keys_in
+from nbloader.delivery import adapting
+from nbloader.delivery.adapting import LoopAdapter
+from nbloader.delivery.batches import Batch, apply_batch_transform, keys_in
 from nbloader.delivery.selection import Selection
-from nbloader.delivery.transfer import Collect, CudaTransfer, Destination, Transfer
+from nbloader.delivery.transfer import Collect, CudaTransfer, Placement, Transfer
 from nbloader.errors import warn
 from nbloader.randomness import mix, seeded_globals
 
-_NEXT_COURIER = 2  # so that a wrapper's batch_transform does not repeat this one's draws
+_NEXT_PREFETCHER = 2  # so that a wrapper's batch_transform does not repeat this one's draws
+
+#: Starts a pass, given where its batches will go.
+BatchSource = Callable[[Placement], Generator[Batch, None, None]]
 
 
-@dataclass
-class Parcel:
-    batch: Any
-    keys: list[str] | None = None  # becomes last_keys when delivered; None: those that the batch holds
-    last: bool | None = None  # known to be (not) the last; None: look ahead to find out
-    seed: int | None = None  # for batch_transform
-    finish: Callable[[Any], Any] | None = None  # applied to the batch once it is on the device
-    on_delivery: Callable[[], None] = lambda: None  # called just before the loop gets the batch
+@dataclass(eq=False)
+class _Progress:
+    """How far one pass has come."""
 
-
-@dataclass(frozen=True)
-class Route:
-    """Decided for a pass at its first `next()`."""
-
-    device: torch.device | None  # where the image tensors will be copied; None: they may stay on the host
-    pin: bool  # whether host batches should be pinned
-
-
-Parcels = Callable[[Route], Generator[Parcel, None, None]]
+    is_open: bool = True
+    delivered: int = 0
+    latest: Batch | None = None  # without its value
 
 
 class Prefetcher:
-    """One for a loader's lifetime. It holds no reference to the loader, so dropping that ends its workers.
+    """Delivers the passes of one loader. It holds no reference to the loader, so dropping that ends them.
 
     `adapt` lets a notebook's loop choose the fields. `layout` names those of a tuple batch, where they are
     known beforehand. `look_ahead` is "always", "to_copy" (only for the sake of a device) or "never".
@@ -62,6 +48,7 @@ class Prefetcher:
         layout: tuple[str, ...] | None = None,
         unlabelled: bool = False,
         look_ahead: str = "always",
+        is_timed: bool = False,
     ) -> None:
         self.device = device
         self.batch_transform = batch_transform
@@ -69,130 +56,211 @@ class Prefetcher:
         self.layout = layout
         self.unlabelled = unlabelled
         self.look_ahead = look_ahead
-        self.end_of_dataloader = False
-        self.last_keys: list[str] | None = None
-        self.used_fields: Any = None  # what the latest notebook loop got, where that was not the default
+        self.is_timed = is_timed  # whether to wait for each copy, so that its time is known
+        self.latest = Batch(None)  # the batch that the loop has, without its value
+        self.is_adapted = False  # whether the latest pass's fields were rearranged
+        self.used_fields: Any = None  # what the latest training loop got, where that was not the default
         self.used_device: str | None = None
         self.seconds_copying = 0.0
         self.seconds_in_batch_transform = 0.0
+        self._open: list[_Progress] = []  # in the order of their latest deliveries
         self._warned_of_labels = False
 
-    def deliver(self, loader: Any, parcels: Parcels) -> "BatchIterator":
-        return BatchIterator(loader, self, parcels)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"latest": Batch(None, self.latest.keys, self.latest.last), "_open": []}
 
-    def carry(self, parcels: Parcels, fitting: Fitting) -> Generator[Parcel, None, None]:
-        """Each parcel with its batch as the loop is to get it. None counts until its `on_delivery`."""
-        self.end_of_dataloader = False
-        forecast = fitting.forecast(self.layout)
-        with closing(parcels(Route(forecast.device, forecast.pins))) as source:
-            head = list(itertools.islice(source, 1))
-            if not head:
-                return
-            destination = fitting.destination(head[0].batch)
-            self._check_labels(fitting, head[0].batch)
-            ahead = self.look_ahead == "always" or (self.look_ahead == "to_copy" and bool(destination.device))
-            transfer = (CudaTransfer if destination.pins and ahead else Transfer)(destination)
-            arrivals = _arrivals(itertools.chain(iter(head), source), transfer, ahead)
-            del head
-            with closing(transfer):
-                for count, (parcel, collect, last) in enumerate(arrivals):
-                    batch = self._transformed(collect(), parcel.seed)
-                    if count == 0:
-                        selection = self._settle(fitting, batch, destination)
-                        del fitting  # it holds the user's frames, which may hold this pass
-                    self.seconds_copying += transfer.seconds
-                    transfer.seconds = 0.0
-                    keys = keys_in(batch) if parcel.keys is None else parcel.keys
-                    noted = partial(self._note_delivery, keys, last, parcel.on_delivery)
-                    seed = None if parcel.seed is None else mix(parcel.seed, _NEXT_COURIER)
-                    yield Parcel(selection(batch) if selection else batch, keys, last, seed, None, noted)
+    @property
+    def is_at_end(self) -> bool:
+        return bool(self.latest.last)
 
-    def _note_delivery(self, keys: list[str] | None, last: bool, tell_source: Callable[[], None]) -> None:
-        self.last_keys, self.end_of_dataloader = keys, last
-        tell_source()
+    def iterate(self, loader: Any, source: BatchSource) -> "BatchIterator":
+        return BatchIterator(loader, self, source)
 
-    def fitting(self, loop: needs.Loop | None) -> Fitting:
-        watcher = needs.watcher
-        device = watcher.device if watcher and self.device == "auto" else self.device
-        # A batch_transform was written for host tensors, and with no look-ahead a copy gains nothing.
-        if device == "auto" and (self.batch_transform or self.look_ahead == "never"):
-            device = "cpu"
-        return Fitting(loop, watcher.fields if watcher and self.adapt else None, self.adapt, device)
+    def adapter(self, loop: adapting.Loop | None, pin_memory: bool) -> LoopAdapter:
+        watcher = adapting.watcher
+        return LoopAdapter(
+            loop,
+            watcher.fields if watcher and self.adapt else None,
+            self.adapt,
+            watcher.device if watcher and self.device == "auto" else self.device,
+            # A batch_transform was written for host tensors, and with no look-ahead a copy gains nothing.
+            follows_loop=not self.batch_transform and self.look_ahead != "never",
+            pin_memory=pin_memory,
+        )
 
-    def _settle(self, fitting: Fitting, batch: Any, destination: Destination) -> Selection | None:
-        selection = fitting.selection(batch)
-        fitting.announce(batch, selection, destination)
-        if fitting.loop or selection:  # a peek says nothing of what the training loop uses
-            layout = None if self.batch_transform else self.layout
-            self.used_fields = selection and (selection.named(layout) if layout else selection.fields)
-            self.used_device = (
-                str(destination.device) if destination.device and self.device == "auto" else None
+    def run(self, source: BatchSource, adapter: LoopAdapter) -> Generator[Batch, None, None]:
+        """Yields ready batches. The position moves only when the loop receives one, by its `on_delivery`."""
+        placement = adapter.placement_ahead(self.layout)
+        with closing(self._tracked(source(placement), partial(self._ready, [adapter], placement))) as batches:
+            del adapter  # it holds the user's frames, which may hold this pass
+            yield from batches
+
+    def handed_on(self, source: BatchSource, placement: Placement) -> Generator[Batch, None, None]:
+        """Yields a pass's batches for a wrapper, which adapts them and says when each is delivered."""
+        if self.device == "auto" and not self.batch_transform:  # the wrapper's placement is the only one
+            return self._tracked(source(placement), self._each_with_its_end)
+        return self.run(source, LoopAdapter(None, device=self.device))
+
+    def forget_passes(self) -> None:
+        """Keeps passes that are still open from taking the loader's position back."""
+        self._open = []
+
+    def _ready(
+        self, adapters: list[LoopAdapter], placement: Placement, batches: Iterator[Batch]
+    ) -> Iterator[Batch]:
+        while (first := next(batches, None)) and first.error:
+            yield first
+        if first is None:
+            return
+        adapter = adapters.pop()
+        if placement.device is None:  # only a real batch shows what the loop does with an unknown layout
+            placement = adapter.placement(first.value)
+        self._check_labels(adapter, first.value)
+        ahead = self.look_ahead == "always" or (self.look_ahead == "to_copy" and bool(placement.device))
+        transfer = (CudaTransfer if placement.pin and ahead else Transfer)(placement, self.is_timed)
+        arrivals = _arrivals(chain(iter([first]), batches), transfer, ahead)
+        del first
+        selection, count, remember = None, 0, _nothing
+        for batch, collect in arrivals:
+            try:
+                value = None if batch.error else self._transformed(collect(), batch.seed)
+            except Exception as error:
+                batch = replace(batch, error=error)
+            if batch.error:
+                yield replace(batch, value=None)
+                continue
+            if (count := count + 1) == 1:
+                selection, remember = self._adapt(adapter, value, placement)
+                del adapter
+            elif count == 2:  # a peek says nothing of what the training loop uses
+                remember()
+            self.seconds_copying, transfer.seconds = self.seconds_copying + transfer.seconds, 0.0
+            yield replace(
+                batch,
+                value=selection(value) if selection else value,
+                keys=keys_in(value) if batch.keys is None else batch.keys,
+                seed=None if batch.seed is None else mix(batch.seed, _NEXT_PREFETCHER),
+                pending={},
             )
-        return selection
+        remember()
 
-    def _check_labels(self, fitting: Fitting, batch: Any) -> None:
-        if self.unlabelled and not self._warned_of_labels and fitting.loop:
-            self._warned_of_labels = uses_missing_labels(fitting.loop.need, batch)
-            if self._warned_of_labels:
-                warn(
-                    "This loop uses labels, but these images have none: every label is -1. "
-                    "Put the images in class folders, or name a label file with --labels."
-                )
+    def _each_with_its_end(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch, _ in _arrivals(batches, Transfer(Placement()), ahead=True):
+            yield replace(batch, keys=keys_in(batch.value) if batch.keys is None else batch.keys)
 
-    def _transformed(self, batch: Any, seed: int | None) -> Any:
+    def _adapt(
+        self, adapter: LoopAdapter, value: Any, placement: Placement
+    ) -> tuple[Selection | None, Callable[[], None]]:
+        """Returns the fields that the loop gets, and a function that notes them for `to_code`."""
+        selection = adapter.selection(value)
+        adapter.announce(value, selection, placement)
+        self.is_adapted = selection is not None
+        layout = None if self.batch_transform else self.layout
+        fields = selection and (selection.named(layout) if layout else selection.fields)
+        device = str(placement.device) if placement.device and self.device == "auto" else None
+
+        def remember() -> None:
+            self.used_fields, self.used_device = fields, device
+
+        return selection, remember if adapter.loop or selection else _nothing
+
+    def _check_labels(self, adapter: LoopAdapter, value: Any) -> None:
+        if self.unlabelled and not self._warned_of_labels and adapter.uses_missing_labels(value):
+            self._warned_of_labels = True
+            warn(
+                "This loop uses labels, but these images have none: every label is -1. "
+                "Put the images in class folders, or name a label file with --labels."
+            )
+
+    def _transformed(self, value: Any, seed: int | None) -> Any:
         if self.batch_transform is None:
-            return batch
+            return value
         began = time.perf_counter()
         with nullcontext() if seed is None else seeded_globals(seed):
-            batch = apply_batch_transform(self.batch_transform, batch)
+            value = apply_batch_transform(self.batch_transform, value)
         self.seconds_in_batch_transform += time.perf_counter() - began
-        return batch
+        return value
+
+    # Passes overlap when a loop peeks or evaluates. The one that delivered last counts.
+
+    def _tracked(
+        self, source: Generator[Batch, None, None], prepare: Callable[[Iterator[Batch]], Iterator[Batch]]
+    ) -> Generator[Batch, None, None]:
+        progress = _Progress()
+        self.latest = Batch(None, self.latest.keys)
+        self._open.append(progress)
+        try:
+            with closing(source):
+                for batch in prepare(source):
+                    noted = replace(batch, value=None, pending={})
+                    yield replace(batch, on_delivery=partial(self._note_delivery, progress, noted))
+        finally:
+            self._end(progress)
+
+    def _note_delivery(self, progress: _Progress, batch: Batch) -> None:
+        progress.delivered += progress.latest is not batch
+        self.latest = progress.latest = batch
+        if progress.is_open:
+            self._open = [*(each for each in self._open if each is not progress), progress]
+        batch.on_delivery()
+
+    def _end(self, progress: _Progress) -> None:
+        progress.is_open = False
+        counted = progress in self._open[-1:]
+        self._open = [each for each in self._open if each is not progress]
+        older = next((each for each in reversed(self._open) if each.delivered > 1), None)
+        if counted and older and older.latest:
+            self._note_delivery(older, older.latest)
 
 
-class Couriered:
-    """A loader that delivers through a courier."""
+def _nothing() -> None:
+    pass
+
+
+def _arrivals(source: Iterator[Batch], transfer: Transfer, ahead: bool) -> Iterator[tuple[Batch, Collect]]:
+    """Yields each batch on its way, knowing whether it is the last. At most one more is fetched ahead."""
+    started = ((batch, _nothing if batch.error else transfer.start(batch)) for batch in source)
+    following = next(started, None)
+    while following:
+        batch, collect = following
+        if not ahead or batch.error or batch.last or (batch.last is False and not transfer.has_work):
+            yield replace(batch, last=bool(batch.last)), collect
+            following = next(started, None)
+            continue
+        try:
+            following = next(started, None)
+        except Exception:
+            yield replace(batch, last=False), collect  # an error comes after the good batches before it
+            raise
+        yield replace(batch, last=following is None), collect
+
+
+class PrefetchingLoader:
+    """The members that every loader with a `Prefetcher` has."""
 
     prefetcher: Prefetcher
 
     @property
     def end_of_dataloader(self) -> bool:
         """True during the last batch of a pass."""
-        return self.prefetcher.end_of_dataloader
+        if self.prefetcher.is_at_end:
+            self.prefetcher.latest.on_end_seen()
+        return self.prefetcher.is_at_end
 
     @property
     def last_keys(self) -> list[str] | None:
         """The keys of the latest batch, also where `fields` left them out."""
-        return self.prefetcher.last_keys
-
-
-def _arrivals(
-    source: Iterator[Parcel], transfer: Transfer, ahead: bool
-) -> Iterator[tuple[Parcel, Collect, bool]]:
-    """Each parcel, on its way, and whether it is the last. At most one more is fetched ahead of it."""
-    started = ((parcel, transfer.start(parcel.batch, parcel.finish)) for parcel in source)
-    following = next(started, None)
-    while following:
-        parcel, collect = following
-        if not ahead or parcel.last or (parcel.last is False and not transfer.has_work):
-            yield parcel, collect, bool(parcel.last)
-            following = next(started, None)
-            continue
-        try:
-            following = next(started, None)
-        except Exception:
-            yield parcel, collect, False  # an error comes after the good batches before it
-            raise
-        yield parcel, collect, following is None
+        return self.prefetcher.latest.keys
 
 
 class BatchIterator:
-    """The iterator of one pass. Dropping it closes the pass."""
+    """The iterator of one pass. Dropping it closes the pass, and an error in one batch does not."""
 
-    def __init__(self, loader: Any, courier: Prefetcher, parcels: Parcels) -> None:
+    def __init__(self, loader: Any, prefetcher: Prefetcher, source: BatchSource) -> None:
         self._loader = loader
-        self._courier = courier
-        self._parcels = parcels
-        self._carried: Generator[Parcel, None, None] | None = None
+        self._prefetcher = prefetcher
+        self._source = source
+        self._batches: Generator[Batch, None, None] | None = None
         self._closed = False
 
     def __iter__(self) -> "BatchIterator":
@@ -201,24 +269,28 @@ class BatchIterator:
     def __next__(self) -> Any:
         if self._closed:
             raise StopIteration
-        if self._carried is None:
-            fitting = self._courier.fitting(self._loop_at(sys._getframe().f_back))
-            self._carried = self._courier.carry(self._parcels, fitting)
-        parcel = next(self._carried)
-        parcel.on_delivery()
-        return parcel.batch
-
-    def handed_on(self) -> Generator[Parcel, None, None]:
-        """For a wrapper's courier, which fits the pass to its loop and says when a batch is delivered."""
-        return self._courier.carry(self._parcels, Fitting(None, None, False, self._courier.device))
+        if self._batches is None:
+            self._batches = self._start(sys._getframe().f_back)
+        batch = next(self._batches)
+        if batch.error:
+            del self  # a traceback that held this pass would keep its threads and workers
+            raise batch.error
+        batch.on_delivery()
+        return batch.value
 
     def __len__(self) -> int:
         return len(self._loader)
 
+    def handed_on(self, placement: Placement) -> Generator[Batch, None, None]:
+        return self._prefetcher.handed_on(self._source, placement)
+
     def close(self) -> None:
         self._closed = True
-        if self._carried:
-            self._carried.close()
+        if self._batches:
+            self._batches.close()
 
-    def _loop_at(self, caller: FrameType | None) -> needs.Loop | None:
-        return needs.watcher.loop_at(caller, self._loader, self) if needs.watcher and caller else None
+    def _start(self, caller: Any) -> Generator[Batch, None, None]:
+        watcher, loader = adapting.watcher, self._loader
+        loop = watcher.loop_at(caller, loader, self) if watcher and caller else None
+        adapter = self._prefetcher.adapter(loop, getattr(loader, "pin_memory", False))
+        return self._prefetcher.run(self._source, adapter)

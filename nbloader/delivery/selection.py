@@ -1,11 +1,10 @@
-"""Picking `fields` out of anyone's batch."""
+"""Picks `fields` out of anyone's batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbloader.delivery.batches import Path, part_at, parts_of, structure
-from nbloader.delivery.roles import ROLES, paths_of, roles_in
+from nbloader.delivery.batches import ROLES, Path, part_at, parts_of, paths_of, roles_in, structure
 from nbloader.errors import BatchError, did_you_mean
 from nbloader.options import kinds
 
@@ -35,7 +34,7 @@ def _field(value: Any) -> Field:
 
 @dataclass(frozen=True)
 class Selection:
-    """Fields, and where each lies in the batches of one loader."""
+    """Knows where each field lies in the batches of one loader, and picks them when called."""
 
     fields: Fields
     paths: dict[Any, Path]  # by position or key in the new batch; a bare field's is None
@@ -52,12 +51,17 @@ class Selection:
         return picked if isinstance(self.fields, Mapping) else picked[None]
 
     def named(self, layout: tuple[str, ...]) -> Fields:
-        """The same fields with names in place of positions, given the names of the old batch's parts."""
+        """Returns the fields with names in place of positions, given the names of the old batch's parts."""
         return Selection(self.fields, {step: path[:1] for step, path in self.paths.items()})(layout)
 
     def origin(self, path: Path) -> Path:
-        """Where a part of the new batch lay in the old one."""
+        """Returns where a part of the new batch lay in the old one."""
         return self.paths[None] + path if None in self.paths else self.paths[path[0]] + path[1:]
+
+    def moved(self, path: Path) -> list[Path]:
+        """Returns where a part of the old batch lies in the new one."""
+        picked = ((step, path[len(old) :]) for step, old in self.paths.items() if path[: len(old)] == old)
+        return [rest if step is None else (step, *rest) for step, rest in picked]
 
 
 def _path_of(field: Field, batch: Any) -> Path:

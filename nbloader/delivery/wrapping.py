@@ -2,22 +2,22 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from nbloader.delivery.batch_transforms import apply_batch_transform
-from nbloader.delivery.devices import check_device
-from nbloader.delivery.foreign import arguments_of, rebuildable_type, warn_if_repeating
-from nbloader.delivery.prefetch import BatchIterator, Couriered, Parcel, Prefetcher, Route
-from nbloader.delivery.roles import keys_in
+from nbloader.delivery.batches import Batch, apply_batch_transform, foreign_batches, keys_in
+from nbloader.delivery.prefetch import BatchIterator, Prefetcher, PrefetchingLoader
 from nbloader.delivery.selection import Fields, FieldsOrPositions, Selection
-from nbloader.errors import OptionError
+from nbloader.delivery.transfer import Placement, check_device
+from nbloader.errors import OptionError, warn
 from nbloader.options.spec import OPTIONS
 
+_PARAMETERS = [name for name in inspect.signature(DataLoader).parameters if name != "shuffle"]
 _SAMPLERS = ("sampler", "batch_sampler")
 _WORKER_SETTINGS = ("num_workers", "prefetch_factor", "worker_init_fn", "pin_memory", "generator", "timeout")
 
@@ -29,7 +29,7 @@ def wrap(
     device: Any = "auto",
     batch_transform: Callable[..., Any] | None = None,
 ) -> "WrappedLoader":
-    """A `DataLoader` that gives another loader's batches, unwrapped and copied ahead to a device.
+    """Returns a `DataLoader` that gives another loader's batches, unwrapped and copied ahead to a device.
 
     `fields` picks their parts by role ("image", "label", "key"), position or dict key: one gives that part
     bare, a tuple gives a tuple and a mapping a dict. Keys stay at hand as `last_keys`. `device` and
@@ -50,8 +50,8 @@ def wrap(
     check_device(device)
     warn_if_repeating(loader)
 
-    arguments = arguments_of(loader)
-    unwrapping = Unwrapping(arguments["collate_fn"], fields, batch_transform, rebuildable_type(loader))
+    arguments = _arguments_of(loader)
+    unwrapping = Unwrapping(arguments["collate_fn"], fields, batch_transform, _rebuildable_type(loader))
     wrapped = object.__new__(StatefulWrappedLoader if hasattr(loader, "state_dict") else WrappedLoader)
     arguments["collate_fn"] = unwrapping
     DataLoader.__init__(wrapped, **arguments)
@@ -76,8 +76,8 @@ class Unwrapping:
         return batch if self.fields is None else Selection.of(self.fields, batch)(batch)
 
 
-class WrappedLoader(Couriered, DataLoader):
-    """Made by `wrap`. The constructor is `DataLoader`'s, for frameworks that rebuild a loader."""
+class WrappedLoader(PrefetchingLoader, DataLoader):
+    """What `wrap` returns. The constructor is `DataLoader`'s, for frameworks that rebuild a loader."""
 
     _inner: Any
     _unwrapping: Unwrapping
@@ -86,18 +86,18 @@ class WrappedLoader(Couriered, DataLoader):
         super().__init__(dataset, *args, **kwargs)
         collate = self.collate_fn
         unwrapping = collate if isinstance(collate, Unwrapping) else Unwrapping(collate)
-        inner = unwrapping.loader_type(**arguments_of(self) | {"collate_fn": unwrapping.collate})
+        inner = unwrapping.loader_type(**_arguments_of(self) | {"collate_fn": unwrapping.collate})
         self._attach(inner, unwrapping, "cpu")
 
     def _attach(self, inner: Any, unwrapping: Unwrapping, device: str) -> None:
         adapt = unwrapping.fields is None
-        courier = Prefetcher(device=device, batch_transform=unwrapping.batch_transform, adapt=adapt)
+        prefetcher = Prefetcher(device=device, batch_transform=unwrapping.batch_transform, adapt=adapt)
         # Past __setattr__, where Lightning records assignments to repeat them on the loader that it rebuilds.
-        vars(self).update(_inner=inner, _unwrapping=unwrapping, prefetcher=courier)
+        vars(self).update(_inner=inner, _unwrapping=unwrapping, prefetcher=prefetcher)
         vars(self).update({name: getattr(inner, name) for name in _SAMPLERS if hasattr(inner, name)})
 
     def __iter__(self) -> Any:
-        return self.prefetcher.deliver(self, functools.partial(self._parcels, iter(self._inner)))
+        return self.prefetcher.iterate(self, functools.partial(self._batches, iter(self._inner)))
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -112,38 +112,101 @@ class WrappedLoader(Couriered, DataLoader):
         if "_inner" in vars(self) and name in _WORKER_SETTINGS:
             setattr(self._inner, name, value)
 
-    def _parcels(self, batches: Iterator[Any], route: Route) -> Generator[Parcel, None, None]:
-        source = batches.handed_on() if type(batches) is BatchIterator else self._parcels_of_foreign(batches)
+    def _batches(self, values: Iterator[Any], placement: Placement) -> Generator[Batch, None, None]:
+        source = values.handed_on(placement) if type(values) is BatchIterator else self._foreign(values)
+        fields = self._unwrapping.fields
         with closing(source):
-            for parcel in source:
-                yield replace(parcel, batch=self._unwrapping.select(parcel.batch))
+            for batch in source:
+                if fields is not None and not batch.error:
+                    selection = Selection.of(fields, batch.value)
+                    pending = {new: f for old, f in batch.pending.items() for new in selection.moved(old)}
+                    batch = replace(batch, value=selection(batch.value), pending=pending)
+                yield batch
 
-    def _parcels_of_foreign(self, batches: Iterator[Any]) -> Generator[Parcel, None, None]:
-        for batch in batches:
-            yield Parcel(batch, keys_in(batch))
+    def _foreign(self, values: Iterator[Any]) -> Generator[Batch, None, None]:
+        for batch in foreign_batches(values, copied=_may_refill(self._inner)):
+            yield replace(batch, keys=keys_in(batch.value))
 
 
 class StatefulWrappedLoader(WrappedLoader):
     """Wraps a loader that can be resumed. Its state counts no batch that was only fetched ahead."""
 
     def state_dict(self) -> dict[str, Any]:
-        state = vars(self).get("_delivered_state")
+        state = self._delivered.get("state")
         # After the last batch nothing is ahead, and the loader's own state resumes at the next epoch.
-        return self._inner.state_dict() if state is None or self.end_of_dataloader else copy.deepcopy(state)
+        return (
+            self._inner.state_dict() if state is None or self.prefetcher.is_at_end else copy.deepcopy(state)
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._inner.load_state_dict(state)
-        self._remember(None)
+        self.prefetcher.forget_passes()
+        self._delivered.clear()
 
     def __iter__(self) -> Any:
-        self._remember(None)
+        self._delivered.clear()
         return super().__iter__()
 
-    def _parcels_of_foreign(self, batches: Iterator[Any]) -> Generator[Parcel, None, None]:
-        for parcel in super()._parcels_of_foreign(batches):
+    def _foreign(self, values: Iterator[Any]) -> Generator[Batch, None, None]:
+        for batch in super()._foreign(values):
             # A state may share its lists with the data set, which goes on changing them.
-            state = copy.deepcopy(self._inner.state_dict())
-            yield replace(parcel, on_delivery=functools.partial(self._remember, state))
+            state = None if batch.error else copy.deepcopy(self._inner.state_dict())
+            yield replace(batch, on_delivery=functools.partial(self._delivered.__setitem__, "state", state))
 
-    def _remember(self, state: dict[str, Any] | None) -> None:
-        vars(self)["_delivered_state"] = state
+    @functools.cached_property
+    def _delivered(self) -> dict[str, Any]:
+        """Holds the state after the latest delivered batch. The prefetcher keeps this, and not the loader."""
+        return {}
+
+
+def _may_refill(loader: Any) -> bool:
+    """Whether fetching a batch ahead could overwrite the one before. torch's own collation makes new ones."""
+    is_stock = isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torch")
+    return not (is_stock and (loader.num_workers or loader.collate_fn is default_collate))
+
+
+def _arguments_of(loader: Any) -> dict[str, Any]:
+    """Returns the arguments that build a stock `DataLoader` like this one."""
+    if not isinstance(loader, DataLoader):
+        return {"dataset": _Batches(loader), "batch_size": None, "collate_fn": _as_it_is}
+    if isinstance(loader.dataset, IterableDataset):
+        implied = {"sampler", "batch_sampler"}
+    elif loader.batch_size is None and loader.batch_sampler is not None:
+        implied = {"sampler", "batch_size", "drop_last"}
+    else:
+        implied = {"batch_sampler"}
+    return {name: getattr(loader, name) for name in _PARAMETERS if name not in implied}
+
+
+def _rebuildable_type(loader: Any) -> type:
+    """Returns the loader's nearest class that is known to take `DataLoader`'s arguments."""
+    homes = ("torch", "torchdata", "nbloader")
+    known = (each for each in type(loader).__mro__ if each.__module__.partition(".")[0] in homes)
+    return next((each for each in known if issubclass(each, DataLoader)), DataLoader)
+
+
+def warn_if_repeating(loader: Any) -> None:
+    dataset, workers = getattr(loader, "dataset", None), getattr(loader, "num_workers", 0)
+    is_s3_stream = any(each.__name__ == "S3IterableDataset" for each in type(dataset).__mro__)
+    if is_s3_stream and workers > 1 and not getattr(dataset, "_enable_sharding", True):
+        warn(
+            f"Each of this loader's {workers} workers reads the whole S3IterableDataset, so every sample "
+            f"comes {workers} times in an epoch. Build the data set with enable_sharding=True."
+        )
+
+
+class _Batches(IterableDataset):
+    """Batches that something other than a `DataLoader` makes."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

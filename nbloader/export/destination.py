@@ -10,7 +10,7 @@ from pathlib import PurePath
 
 from nbloader.errors import OptionError, SourceError, StateError
 from nbloader.export.receipts import Receipt, opened_receipt
-from nbloader.loader.read_ahead import read_in_order
+from nbloader.loader.fetch import read_in_order
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import ThreadPool, result_of
 from nbloader.sources.notes import some_of

@@ -1,7 +1,5 @@
 """What runs a job's orders. The local engines are here."""
 
-import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -9,7 +7,7 @@ from typing import Any
 
 from nbloader.errors import NbloaderError, TransformError
 from nbloader.export.tasks import Order, Work
-from nbloader.loader.messages import Briefing, packed
+from nbloader.loader.worker_process import WorkerInit, packed
 from nbloader.loader.workers import Worker
 from nbloader.machine import available_memory, usable_cores
 from nbloader.randomness import seeded_globals
@@ -46,8 +44,8 @@ class InProcess(Engine):
 class Processes(Engine):
     def __init__(self, work: Work, workers: int) -> None:
         self.workers = workers
-        self._briefing = packed(Briefing(sys.path, os.getcwd(), sendable(work)))
-        self._started = [Worker() for _ in range(workers)]
+        self._briefing = packed(WorkerInit.of(sendable(work)))
+        self._started = [Worker("nbloader.export.tasks") for _ in range(workers)]
         self._askers = ThreadPool("transform", workers)
 
     def run(self, orders: Iterable[Order]) -> Iterator[Any]:
@@ -65,11 +63,11 @@ class Processes(Engine):
 
     def _ask(self, worker: Worker, order: Order) -> Any:
         try:
-            if worker.briefing is None:
+            if worker.init is None:
                 self._brief(worker)
             return worker.ask(packed(order))
         except (EOFError, OSError):
-            how, position, traceback = worker.last_words()
+            how, position, traceback = worker.crash_report()
             where = "" if position is None else f" while it had {order.key_at(position)!r}"
             hint = " That often means too little memory: lower num_workers." * how.endswith("SIGKILL")
             raise TransformError(
@@ -81,7 +79,7 @@ class Processes(Engine):
             worker.ask(self._briefing)
         except NbloaderError as error:
             raise unsendable(str(error)) from None
-        worker.briefing = self._briefing
+        worker.init = self._briefing
 
     def close(self) -> None:
         for worker in self._started:

@@ -15,7 +15,7 @@ import torch
 from nbloader.errors import NbloaderError, OptionError, TransformError
 from nbloader.export.engines import GO_ON, Engine, sendable, unsendable
 from nbloader.export.tasks import Order, Work
-from nbloader.loader.messages import packed
+from nbloader.loader.worker_process import packed
 
 #: Ray Data's own default is no limit, under which a function that always crashes would run for ever.
 _RETRIES = 3

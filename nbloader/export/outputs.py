@@ -16,8 +16,7 @@ from nbloader.errors import TransformError, did_you_mean
 from nbloader.export.encoding import as_it_was, encoded, plain_image
 from nbloader.export.options import Settings
 from nbloader.export.values import BOXES, flattened, kind_of_field, plain_field, plain_label
-from nbloader.loader.read_ahead import read_in_order
-from nbloader.options.spec import LoaderSpec
+from nbloader.loader.pipeline import Pipeline
 from nbloader.randomness import mix, seed_globals
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import Index
@@ -51,21 +50,18 @@ class Input:
             label = self.index.labels[self.row]
             return torch.tensor(label) if label.ndim else label.item()
         # Only boxes need torchvision, which would double the time that a worker takes to start.
-        from nbloader.loader.dataset import ImageDataset
         from nbloader.transforms.targets import tracked
 
-        dataset = ImageDataset.of(self.index, LoaderSpec(self.index.store.root, cache="off"), None)
-        target: Any = dataset.target(self.row, self.picture)
+        target = self.index.labels.target(self.row, self.picture)
         return target | {"boxes": tracked(target["boxes"], self.picture.size)}
 
 
 def inputs(index: Index) -> Iterator[Input]:
-    with closing(read_in_order(index.store, map(index.ref, range(len(index))))) as reads:
-        for row, data in enumerate(reads):
-            image, fields = index.unpack(row, data)
-            picture = EncodedImage(index.url(row), image)
-            picture.fields, picture.keep = fields, True
-            yield Input(index, row, picture)
+    with closing(Pipeline(index).fetched(range(len(index)), private=True)) as samples:
+        for sample in samples:
+            if sample.files is None:
+                raise sample.error or AssertionError
+            yield Input(index, sample.row, sample.files["image"])
 
 
 def outputs_of(function: Function, source: Input, number: int, settings: Settings) -> list[Output]:

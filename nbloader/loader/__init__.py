@@ -1,1 +1,1 @@
-"""The dataset, the order, the workers and the Loader."""
+"""The `Loader` and its dataset. `loader.py` has the whole flow, and names the file of each stage."""

@@ -1,8 +1,8 @@
-"""A stand-in for torchvision's ImageFolder over any source."""
+"""`ImageDataset`, a stand-in for torchvision's ImageFolder over any source."""
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -12,24 +12,26 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from nbloader.decode.image import DecodeOptions, EncodedImage
-from nbloader.errors import DecodeError, OptionError, did_you_mean, warn
-from nbloader.loader.collation import Collate, Fields, Samples, names_in
-from nbloader.loader.memory import PictureCache
-from nbloader.loader.read_ahead import read_in_order
-from nbloader.loader.splits import one_split, transform_for
-from nbloader.options.spec import DEFAULT_FIELDS, FIELDS, OPTIONS, LoaderSpec
-from nbloader.randomness import mix
-from nbloader.resources import one_torch_thread
+from nbloader.errors import DecodeError, OptionError, did_you_mean, warn, warn_of
+from nbloader.loader.cache import MemoryCache
+from nbloader.loader.collate import Collate, Fields, Items, arranged, names_in
+from nbloader.loader.pipeline import Pipeline
+from nbloader.loader.splits import one_split
+from nbloader.options.spec import DEFAULT_FIELDS, FIELDS, OPTIONS, LoaderSpec, Source
+from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.finding import find_samples
-from nbloader.sources.index import UNLABELLED, Index
+from nbloader.sources.index import UNLABELLED, Index, Note
 from nbloader.storage.opening import open_file
-from nbloader.transforms.adapters import Sample
-from nbloader.transforms.compiler import CompiledTransform
+from nbloader.transforms.compiler import compile_transform
+from nbloader.transforms.evaluation import transform_for
 from nbloader.transforms.presets import preset
-from nbloader.transforms.targets import Target, target_on
 
 _LOADERS_OWN = ("batch_size", "drop_last", "shuffle", "collate_fn", "num_workers")
+_INSTEAD_OF_EDITS = (
+    "Choose samples with Subset, include=, exclude= or limit=, and change labels with relabel=, "
+    "target_transform or labels=."
+)
 
 
 class ImageDataset(Dataset[Any]):
@@ -40,7 +42,7 @@ class ImageDataset(Dataset[Any]):
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: Source,
         transform: Any = None,
         target_transform: Callable[[Any], Any] | None = None,
         **options: Any,
@@ -50,6 +52,7 @@ class ImageDataset(Dataset[Any]):
         spec = LoaderSpec.of(source, options | {"transform": transform})
         self._open(one_split(find_samples(spec), spec), spec, transform)
         self.target_transform = target_transform
+        warn_of(self.notes)
 
     @classmethod
     def of(cls, index: Index, spec: LoaderSpec, transform: Any) -> "ImageDataset":
@@ -63,82 +66,21 @@ class ImageDataset(Dataset[Any]):
         self.root = index.store.root
         self.classes = list(index.classes)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
-        self.fields: Fields = spec.fields or DEFAULT_FIELDS
+        self.fields: Fields = spec.fields or (DEFAULT_FIELDS if index.masks is None else ("image", "mask"))
         self.transform = transform
         self.target_transform = None
         self.skipped: dict[str, str] = {}  # the reason for each key
-        self.memory = PictureCache(spec.cache in ("auto", "memory"))
-        known = (*FIELDS, *index.extra_fields)
+        self.memory = _memory_cache(index, spec)
+        known = (*FIELDS, *["mask"] * (index.masks is not None), *index.extra_fields, *index.columns)
         for name in set(names_in(self.fields)) - set(known):
-            raise OptionError(
-                f"There is no field {name!r}, only {', '.join(known)}.{did_you_mean(name, known)}"
-            )
+            hint = " Name the masks with masks=." if name == "mask" else did_you_mean(name, known)
+            raise OptionError(f"There is no field {name!r}, only {', '.join(known):.300}.{hint}")
 
-    @property
-    def transform(self) -> Any:
-        """A preset's name may be assigned too. A pass takes the transform as it stands at its start."""
-        return self._transform
-
-    @transform.setter
-    def transform(self, value: Any) -> None:
-        self.assigned_transform = (
-            value if value is None else OPTIONS["transform"].kind.checked("transform", value)
-        )
-        if isinstance(value, str):
-            value = transform_for(self.index.split, self.spec.replace(transform=value))
-        self._transform = preset(value, self.spec, boxes=self.has_boxes) if isinstance(value, str) else value
-
-    @property
-    def pipeline(self) -> CompiledTransform:
-        return CompiledTransform(self.transform, self.spec.exact, self.spec.dtype)
-
-    @property
-    def has_boxes(self) -> bool:
-        return isinstance(self.index.labels, Boxes)
-
-    @property
-    def is_unlabelled(self) -> bool:
-        labels = self.index.labels
-        return (
-            isinstance(labels, np.ndarray) and labels.dtype.kind == "i" and bool((labels == UNLABELLED).all())
-        )
-
-    def collation(self) -> Collate:
-        return Collate(self.fields, self.has_boxes, self.spec.channels_last, None, self.spec.batch_transform)
-
-    # What ImageFolder has. The lists are made on first use, since they take 200 bytes a sample.
-
-    @cached_property
-    def _samples(self) -> list[tuple[str, Any]]:
-        return list(zip(map(self.index.store.url, self.index.objects.keys), self.targets, strict=True))
-
-    @cached_property
-    def _targets(self) -> list[Any]:
-        labels = self.index.labels
-        if isinstance(labels, Boxes):
-            return [labels.of(row)[1].tolist() for row in range(len(labels))]
-        return labels.tolist()  # type: ignore[no-any-return]
-
-    def _refuse_assignment(self, value: object) -> None:
-        raise OptionError(
-            "samples and targets cannot be assigned. Choose samples with Subset, include= or limit=, "
-            "and change labels with target_transform or labels=."
-        )
-
-    samples = imgs = property(operator.attrgetter("_samples"), _refuse_assignment)
-    targets = property(operator.attrgetter("_targets"), _refuse_assignment)
-
-    @cached_property
-    def _rows_by_path(self) -> dict[str, int]:
-        return {path: row for row, (path, _) in enumerate(self.samples)}
-
-    def loader(self, path: str | os.PathLike[str]) -> Any:
-        """The upright RGB image at a path or URI."""
-        path = os.fspath(path)
-        if path in self._rows_by_path:
-            return self.pictures([self._rows_by_path[path]])[0].upright()
-        store, ref = open_file(path, self.spec)
-        return EncodedImage(path, store.read(ref), DecodeOptions.of(self.spec)).upright()
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves out the table or report that its samples were chosen by, which may be large."""
+        if isinstance(self.spec.labels, str) and self.spec.exclude is None:
+            return vars(self)
+        return vars(self) | {"spec": self.spec.replace(labels="auto", exclude=None)}
 
     def __len__(self) -> int:
         return len(self.index)
@@ -149,42 +91,106 @@ class ImageDataset(Dataset[Any]):
             f"<ImageDataset of {len(self):,} images in {len(self.classes)} classes from {self.root}{split}>"
         )
 
+    @property
+    def notes(self) -> list[Note]:
+        """What was decided or left out. Each note has `text`, `warning` and `keys`."""
+        return [*self.index.notes, *self.pipeline.transform.notes]  # type: ignore[union-attr]
+
+    def to_pandas(self) -> Any:
+        """Returns a row for each sample: `key`, `path`, `label`, `class` and the table's columns."""
+        return self.index.to_pandas()
+
+    @property
+    def has_boxes(self) -> bool:
+        return isinstance(self.index.labels, Boxes)
+
+    @property
+    def is_unlabelled(self) -> bool:
+        labels = self.index.labels
+        has_classes = isinstance(labels, np.ndarray) and labels.dtype.kind == "i"
+        return has_classes and "label" in names_in(self.fields) and bool(np.all(labels == UNLABELLED))
+
+    # The transform
+
+    @property
+    def transform(self) -> Any:
+        """The transform, which a pass takes as it stands at its start. A preset's name may be assigned."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, value: Any) -> None:
+        self.assigned_transform = (
+            value if value is None else OPTIONS["transform"].kind.checked("transform", value)
+        )
+        if isinstance(value, str):
+            value = transform_for(self.index.split, self.spec.replace(transform=value))
+        if isinstance(value, str):
+            value = preset(value, self.spec, boxes=self.has_boxes, masks=self.index.masks is not None)
+        self._transform = value
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """A pipeline with the transform as it stands now."""
+        return self.pipeline_with(self.transform)
+
+    @property
+    def decoding(self) -> DecodeOptions:
+        return DecodeOptions.of(self.spec, getattr(self.index, "eight_bit_tiffs", False))
+
+    def pipeline_with(self, transform: Any) -> Pipeline:
+        index, wanted = self.index, dict.fromkeys(names_in(self.fields))
+        own = (*FIELDS, *["mask"] * (index.masks is not None))
+        stored = tuple(name for name in wanted if name in index.extra_fields and name not in own)
+        compiled = compile_transform(
+            transform, self.spec, index.split, boxes=self.has_boxes, stored_masks="mask" in stored
+        )
+        cache = self.memory if self.memory.enabled else None
+        return Pipeline(index, self.decoding, compiled, cache, stored)
+
+    def collation(self, pipeline: Pipeline | None = None) -> Collate:
+        """Returns the `collate_fn` for its items."""
+        transform = (pipeline or self.pipeline).transform
+        columns, wanted = self.index.columns, [name for name in names_in(self.fields) if name not in FIELDS]
+        return Collate(
+            self.fields,
+            self.has_boxes,
+            stacks_images=not self.has_boxes or bool(transform and transform.letterboxes),
+            channels_last=self.spec.channels_last,
+            listed=tuple(name for name in wanted if name in columns and not _is_numeric(columns[name])),
+            batch_transform=self.spec.batch_transform,
+        )
+
+    # Items
+
     def __getitem__(self, index: Any) -> Any:
-        row = self.row_of(index)
-        return self._drawn(self.pipeline, row, self.pictures([row])[0])
+        pipeline = self.pipeline
+        (fetched,) = pipeline.fetched([self.row_of(index)])
+        return self.item(pipeline.make_one(fetched))
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        """A batch's samples, fetched concurrently. Under on_error="skip" it may be short, but never empty."""
+        """Returns a batch's items, fetched concurrently. With on_error="skip" it may be short, not empty."""
         rows = [self.row_of(index) for index in indices]
-        samples = self._good_samples(rows)
-        return samples if samples or not rows else self.stand_in()
+        items = self._good_items(rows)
+        return items if items or not rows else self.stand_in()
 
-    def stand_in(self) -> Samples:
-        """One good sample, for a batch that skipping has emptied and that cannot be dropped."""
+    def stand_in(self) -> Items:
+        """Returns one good item, for a batch that skipping has emptied and that cannot be dropped."""
         for row in range(len(self)):
-            if self.index.key(row) not in self.skipped and (samples := self._good_samples([row])):
-                return samples
+            if self.index.key(row) not in self.skipped and (items := self._good_items([row])):
+                return items
         raise DecodeError(f"No file of {self.root} decodes. The first: {next(iter(self.skipped.values()))}")
 
-    def _good_samples(self, rows: list[int]) -> Samples:
-        samples, keys, pipeline = Samples(), [], self.pipeline
-        pictures = self.pictures(rows) if self.is_plain else [None] * len(rows)
-        for row, picture in zip(rows, pictures, strict=True):
-            try:
-                samples.append(self._drawn(pipeline, row, picture) if picture else self[row])
-                keys.append(self.index.key(row))
-            except DecodeError as error:
-                self.skip(row, error)
-        samples.keys = keys
-        return samples
-
-    def _drawn(self, pipeline: CompiledTransform, row: int, picture: EncodedImage) -> Any:
-        self.memory.prepare(picture)
-        image, target = pipeline.run(picture, None, self.target(row, picture))
-        self.memory.settle(row, picture)
-        return self.sample(row, image, target, picture.fields)
-
-    # The parts from which loaders, previews and checks make their samples.
+    def _good_items(self, rows: list[int]) -> Items:
+        items, keys, pipeline = Items(), [], self.pipeline
+        with closing(pipeline.fetched(rows)) as fetched:  # one at a time, so that each image is let go
+            for row in rows:
+                try:
+                    items.append(self.item(pipeline.make_one(next(fetched))) if self.is_plain else self[row])
+                    keys.append(self.index.key(row))
+                except DecodeError as error:
+                    self.skip(row, error)
+        items.keys = keys
+        return items
 
     @property
     def is_plain(self) -> bool:
@@ -197,61 +203,33 @@ class ImageDataset(Dataset[Any]):
             raise IndexError(f"There is no sample {number}: the data set has {count:,}.")
         return number % count
 
-    def picture(self, row: int, data: bytes) -> EncodedImage:
-        image_bytes, fields = self.index.unpack(row, data)
-        picture = EncodedImage(self.index.url(row), image_bytes, DecodeOptions.of(self.spec))
-        picture.fields = fields
-        return picture
+    def item(self, sample: Sample) -> Any:
+        """Returns a finished sample in the shape that `fields` asks for."""
+        return arranged(self.fields, lambda name: self.value(sample, name))
 
-    def each_picture(self, rows: Iterable[int]) -> Iterator[EncodedImage]:
-        """In order, fetched ahead within a bounded number of bytes."""
-        rows = [int(row) for row in rows]
-        cached = [self.memory.get(row) for row in rows]
-        missing = (self.index.ref(row) for row, picture in zip(rows, cached, strict=True) if picture is None)
-        with closing(read_in_order(self.index.store, missing)) as reads:
-            for row, picture in zip(rows, cached, strict=True):
-                yield picture or self.picture(row, next(reads))
+    def value(self, sample: Sample, name: str) -> Any:
+        """Returns one field of a finished sample, from the sample itself or from the index."""
+        if name == "label":
+            label = sample.fields[name] if self.has_boxes else _plain(self.index.labels[sample.row])  # type: ignore[index]
+            return label if self.target_transform is None else self.target_transform(label)
+        if name in ("key", "index"):
+            return sample.key if name == "key" else sample.row
+        if name in sample.fields:
+            return sample.fields[name]
+        column = self.index.columns[name]
+        return _plain(column[sample.row]) if _is_numeric(column) else column[sample.row]
 
-    def pictures(self, rows: Iterable[int]) -> list[EncodedImage]:
-        return list(self.each_picture(rows))
-
-    def target(self, row: int, picture: EncodedImage) -> Target | None:
-        """The boxes on the upright picture, where the data have boxes."""
-        boxes = self.index.labels
-        if not isinstance(boxes, Boxes):
+    def numbers(self, name: str, rows: list[int]) -> torch.Tensor | None:
+        """Returns a field for many rows at once where the index holds it as numbers. Otherwise None."""
+        if name == "index":
+            return torch.tensor(rows)
+        if name == "label":
+            column = None if self.target_transform else self.index.labels
+        else:
+            column = None if name in FIELDS else self.index.columns.get(name)
+        if not (isinstance(column, np.ndarray) and _is_numeric(column)):
             return None
-        upright = boxes.lie_upright(row, picture.size, picture.orientation.transposed)
-        return target_on(picture, *boxes.of(row), relative=boxes.relative, upright=upright)
-
-    def samples_at(self, rows: Sequence[int], seed: int) -> list[Sample]:
-        """Images and boxes as training makes them, with no effect on any global generator."""
-        pipeline = self.pipeline
-        with one_torch_thread():
-            return [
-                pipeline.run(picture, mix(seed, place, int(row)), self.target(int(row), picture))
-                for place, (row, picture) in enumerate(zip(rows, self.pictures(rows), strict=True))
-            ]
-
-    def sample(self, row: int, image: Any, target: Target | None, extra_fields: Mapping[str, Any]) -> Any:
-        """One sample in the shape that `fields` asks for."""
-
-        def value(name: str) -> Any:
-            if name == "label":
-                label = self._label(row) if target is None else target
-                return label if self.target_transform is None else self.target_transform(label)
-            if name == "key":
-                return self.index.key(row)
-            return image if name == "image" else row if name == "index" else extra_fields[name]
-
-        if isinstance(self.fields, tuple):
-            return tuple(map(value, self.fields))
-        if isinstance(self.fields, str):
-            return value(self.fields)
-        return {key: value(name) for key, name in self.fields.items()}
-
-    def _label(self, row: int) -> Any:
-        label = self.index.labels[row]  # type: ignore[index]
-        return torch.tensor(label) if label.ndim else label if label.dtype.kind == "f" else int(label)
+        return _tensor(column[rows])
 
     def skip(self, row: int, error: DecodeError) -> None:
         """Notes a file that does not decode, or raises its error where files are not to be skipped."""
@@ -263,13 +241,119 @@ class ImageDataset(Dataset[Any]):
             )
         self.skipped[self.index.key(row)] = str(error)
 
+    # What ImageFolder has. The lists are made on first use, since they take 200 bytes a sample.
+
+    @cached_property
+    def _samples(self) -> list[tuple[str, Any]]:
+        return _WarningList(zip(map(self.index.url, range(len(self))), self._labels(), strict=True))
+
+    @cached_property
+    def _targets(self) -> list[Any]:
+        return _WarningList(self._labels())
+
+    def _labels(self) -> list[Any]:
+        labels = self.index.labels
+        if isinstance(labels, Boxes):
+            return [labels.of(row)[1].tolist() for row in range(len(labels))]
+        return labels.tolist()  # type: ignore[no-any-return]
+
+    def _refuse_assignment(self, value: object) -> None:
+        raise OptionError(f"samples and targets cannot be assigned. {_INSTEAD_OF_EDITS}")
+
+    samples = imgs = property(operator.attrgetter("_samples"), _refuse_assignment)
+    targets = property(operator.attrgetter("_targets"), _refuse_assignment)
+
+    @cached_property
+    def _rows_by_path(self) -> dict[str, int]:
+        return {self.index.url(row): row for row in range(len(self))}
+
+    def loader(self, path: str | os.PathLike[str]) -> Any:
+        """Returns the upright image at a path or URI."""
+        path, decoding = os.fspath(path), self.decoding
+        if path not in self._rows_by_path:
+            store, ref = open_file(path, self.spec)
+            return EncodedImage(path, store.read(ref), decoding).upright()
+        pipeline = Pipeline(self.index, decoding)
+        (fetched,) = pipeline.fetched([self._rows_by_path[path]])
+        return pipeline.make_one(fetched).fields["image"].upright()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loader" and self.is_plain:
+            warn("dataset.loader has no effect on the samples. To decode files your own way, pass decoder=.")
+        super().__setattr__(name, value)
+
+
+class _WarningList(list[Any]):
+    """A list that says, when it is changed, that the samples do not come from it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WarningList, (list(self),)
+
+
+def _with_warning(change: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: list[Any], *arguments: Any, **keywords: Any) -> Any:
+        warn(f"Changing samples or targets has no effect on what is loaded. {_INSTEAD_OF_EDITS}")
+        return change(self, *arguments, **keywords)
+
+    return method
+
+
+for _name in [
+    "__setitem__",
+    "__delitem__",
+    "__iadd__",
+    "__imul__",
+    "append",
+    "clear",
+    "extend",
+    "insert",
+    "pop",
+    "remove",
+    "reverse",
+    "sort",
+]:
+    setattr(_WarningList, _name, _with_warning(getattr(list, _name)))
+
+
+def _memory_cache(index: Index, spec: LoaderSpec) -> MemoryCache:
+    enabled = spec.cache in ("auto", "memory")
+    if not (enabled and spec.folds):
+        return MemoryCache(enabled)
+    masks = None if index.masks is None else (index.masks.store.root, index.masks.values)
+    return MemoryCache.shared(
+        (index.store.root, spec.exact, spec.mode, spec.value_range, id(spec.decoder), masks)
+    )
+
+
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def _tensor(numbers: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(numbers.astype({"f": np.float32, "b": bool}.get(numbers.dtype.kind, np.int64)))
+
+
+def _plain(number: Any) -> Any:
+    """Returns one sample's entry of a numeric array: a tensor for a vector, and floats as float32."""
+    return (
+        _tensor(number) if number.ndim else np.float32(number) if number.dtype.kind == "f" else number.item()
+    )
+
 
 def ours(source: Any) -> tuple[ImageDataset, np.ndarray] | None:
-    """Our data set behind a loader or Subsets, and each index's row. None if other code makes samples."""
-    if isinstance(source, DataLoader):
-        return ours(source.dataset)
-    if type(source) is Subset and (found := ours(source.dataset)):
-        return found[0], found[1][np.asarray(source.indices, np.int64)]
-    if isinstance(source, ImageDataset) and source.is_plain:
-        return source, np.arange(len(source))
-    return None
+    """Finds our dataset behind a loader or Subsets, with each index's row, unless other code makes items."""
+    found = base_of(source.dataset if isinstance(source, DataLoader) else source)
+    return found if found and found[0].is_plain and _are_plain_subsets(source) else None
+
+
+def base_of(dataset: Any) -> tuple[ImageDataset, np.ndarray] | None:
+    """Finds an ImageDataset behind any Subsets, and each index's row."""
+    if isinstance(dataset, Subset) and (found := base_of(dataset.dataset)):
+        return found[0], found[1][np.asarray(dataset.indices, np.int64)]
+    return (dataset, np.arange(len(dataset))) if isinstance(dataset, ImageDataset) else None
+
+
+def _are_plain_subsets(source: Any) -> bool:
+    while isinstance(source, DataLoader) or type(source) is Subset:
+        source = source.dataset
+    return isinstance(source, ImageDataset)

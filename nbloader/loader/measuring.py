@@ -1,16 +1,19 @@
-"""A trial pass of a loader of ours, with its time put down to stages."""
+"""Runs a trial pass of a loader of ours, and puts its time down to stages."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbloader.delivery.prefetch import Parcel, Prefetcher, Route
+from nbloader.delivery.batches import Batch
+from nbloader.delivery.prefetch import BatchSource, Prefetcher
+from nbloader.delivery.transfer import Placement
 from nbloader.errors import OptionError
-from nbloader.loader.batching import Batch
 from nbloader.loader.dataset import ours
-from nbloader.loader.engine import Engine
+from nbloader.loader.threads import Executor
+from nbloader.timing import COLLATING, TARGET_TRANSFORM
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,11 @@ class Measures:
     #: Summed over threads. The keys are the names in `timing` and those of `CompiledTransform.stages`.
     #: "fetching" is the time that decoding stood still for bytes.
     stage_seconds: dict[str, float]
-    collating_seconds: float  # this and the next two are on the consuming thread
-    copying_seconds: float
+    collating_seconds: float  # this and the next three hold up the consuming thread
+    target_transform_seconds: float
+    copying_seconds: float  # until the copy is done
     batch_transform_seconds: float
+    sends_uint8: bool  # whether the images travel to the device as bytes
     memory_hits: int
     disk_hits: int
     reads: int  # from the store, its disk cache included, also those that were only fetched ahead
@@ -33,46 +38,51 @@ class Measures:
 
 
 def measure(
-    batches: Callable[[Route], Generator[Batch, None, None]],
-    courier: Prefetcher,
-    latest_engine: Callable[[], Engine | None],
+    batches: BatchSource,
+    prefetcher: Prefetcher,
+    latest_executor: Callable[[], Executor | None],
     source: Any,
     seconds: float,
 ) -> Measures:
     if not (found := ours(source)):
         raise OptionError("Stages are measured only where an ImageDataset makes the samples.")
-    memory, stats = found[0].memory, found[0].index.store.stats
-    stats_before, hits_before = replace(stats), memory.hits
-    engines: list[Engine] = []
-    sizes: list[int] = []
+    memory, store = found[0].memory, found[0].index.store
+    stats_before, hits_before = replace(store.stats), memory.hits
+    executors: list[Executor] = []
+    were_uint8: list[bool] = []
 
-    def parcels(route: Route) -> Generator[Parcel, None, None]:
-        with closing(batches(route)) as made:
+    def some_batches(placement: Placement) -> Generator[Batch, None, None]:
+        with closing(batches(placement)) as made:
             for batch in made:
-                engines[:] = filter(None, [latest_engine()])
-                sizes.append(len(batch.plan.indices))
-                is_last = batch.plan.last or time.perf_counter() - engines[0].started_at > seconds
-                yield Parcel(batch.value, batch.keys, is_last, batch.plan.seed, batch.finish)
-                if is_last:
+                executors[:] = filter(None, [latest_executor()])
+                were_uint8.append(bool(batch.pending))
+                batch.last = batch.last or time.perf_counter() - executors[0].started_at > seconds
+                yield batch
+                if batch.last:
                     return
 
-    trial = Prefetcher(
-        device=courier.used_device or courier.device, batch_transform=courier.batch_transform, adapt=False
-    )
-    for _ in trial.deliver(source, parcels):
+    device = prefetcher.used_device or prefetcher.device
+    trial = Prefetcher(device=device, batch_transform=prefetcher.batch_transform, adapt=False, is_timed=True)
+    for _ in trial.iterate(source, some_batches):
         pass
-    if not engines:
+    if not executors:
         raise OptionError("This loader has no batch to measure. Lower batch_size, or leave drop_last out.")
-    engine = engines[0]
+    executor, stats = executors[0], store.stats
+    stages: Counter[str] = Counter()
+    for timer in executor.timers:
+        stages.update(dict(timer.seconds))
+    collating, target_transform = stages.pop(COLLATING, 0), stages.pop(TARGET_TRANSFORM, 0)
     return Measures(
-        samples=engine.samples_made,
-        batches=len(sizes),
-        seconds=time.perf_counter() - engine.started_at,
-        threads=len(engine.threads),
-        stage_seconds=engine.seconds,
-        collating_seconds=engine.seconds_collating,
+        samples=executor.samples_made,
+        batches=len(were_uint8),
+        seconds=time.perf_counter() - executor.started_at,
+        threads=len(executor.threads),
+        stage_seconds=dict(stages),
+        collating_seconds=collating,
+        target_transform_seconds=target_transform,
         copying_seconds=trial.seconds_copying,
         batch_transform_seconds=trial.seconds_in_batch_transform,
+        sends_uint8=all(were_uint8),
         memory_hits=memory.hits - hits_before,
         disk_hits=stats.cache_hits - stats_before.cache_hits,
         reads=stats.reads - stats_before.reads,

@@ -1,106 +1,263 @@
-"""Worker processes for steps that are not fused. They last between epochs.
-
-They are fresh interpreters: the S3 connector does not survive a fork, and `multiprocessing`'s spawn would
-import the user's script again.
-"""
+"""Worker processes for the steps that are not fused. They last between epochs, and end when left idle."""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
 import pickle
+import select
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from nbloader.errors import DecodeError, NbloaderError, TransformError
-from nbloader.loader.scratch import new_scratch, read_arrays, read_last_words
-from nbloader.loader.spares import Spares
+from nbloader.loader import worker_process
 from nbloader.loader.user_modules import UserModules
-from nbloader.resources import POLL_SECONDS
+from nbloader.loader.worker_process import ARRAYS_START, NUMBER_BYTES, WorkerInit, as_number, packed
+from nbloader.resources import POLL_SECONDS, PerProcess, ThreadPool, at_exit
+from nbloader.sample import BufferPool, Sample
 from nbloader.timing import StageTimer
 
 if TYPE_CHECKING:  # it imports torchvision, which transform_dataset does without
-    from nbloader.transforms.compiler import CompiledTransform, Handover, Made
+    from nbloader.transforms.compiler import CompiledTransform
+
+#: A worker starts again in a moment, and the fork server in seconds.
+WORKER_IDLE_SECONDS, SERVER_IDLE_SECONDS = 20.0, 120.0
 
 _START = (
-    "import sys; numbers, sys.path[:] = sys.argv[1:4], sys.argv[4:]; "
-    "from nbloader.loader.worker import main; main(*map(int, numbers))"
+    "import sys; numbers, sys.path[:] = sys.argv[1:3], sys.argv[3:]; "
+    "from nbloader.loader.worker_process import serve_forks; serve_forks(*map(int, numbers))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_TRANSFORMS = "nbloader.transforms.compiler"
+_IMAGE_SIZES = range(2**17, 2**23)  # smaller ones fault no pages, and larger ones are not worth holding
 
 
-class Worker:
+class _ForkServer:
+    """The handle on the process that workers are forked from. It also ends what has been idle too long."""
+
     def __init__(self) -> None:
-        self.briefing: object = None
-        self._scratch, self._spares = new_scratch(), Spares(8)
-        weakref.finalize(self, os.close, self._scratch).atexit = False
-        self._channel, theirs = multiprocessing.Pipe()
+        self.lock = threading.RLock()
+        self.pools: list[weakref.ref[WorkerPool]] = []
+        self._workers: list[weakref.finalize[Any, Any]] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        self._last_needed = 0.0
+
+    def request(self, module: str, handles: Sequence[int] = ()) -> None:
+        """Has it import a module and, given a worker's handles, fork. It does not wait for either."""
+        with self.lock:
+            self._last_needed = time.monotonic()
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            socket.send_fds(self._control, [module.encode().ljust(worker_process.REQUEST_BYTES)], handles)
+
+    def count(self, ending: weakref.finalize[Any, Any]) -> None:
+        with self.lock:
+            self._workers = [*(each for each in self._workers if each.alive), ending]
+
+    def idle_pools(self) -> list[WorkerPool]:
+        """Returns the pools whose workers no pass is using, the longest idle first."""
+        pools = (pool for reference in self.pools if (pool := reference()) and pool.workers)
+        return sorted((pool for pool in pools if not pool.sessions), key=lambda pool: pool.idle_since)
+
+    def stop(self) -> None:
+        with self.lock:
+            process, self._process = self._process, None
+            for ending in self._workers:
+                ending()
+            if process:
+                self._control.close()
+                process.kill()
+                process.wait()
+
+    def _start(self) -> None:
+        self.stop()
+        self._control, theirs = socket.socketpair()
         with theirs:
-            handles = theirs.fileno(), self._scratch
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, *map(str, (os.getpid(), *handles, *sys.path))],
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _START, *map(str, (os.getpid(), theirs.fileno(), *sys.path))],
                 stdin=subprocess.DEVNULL,
-                pass_fds=handles,
+                pass_fds=[theirs.fileno()],
                 env=os.environ | _ONE_THREAD,
                 start_new_session=True,  # out of reach of the kernel's interrupts
             )
-        self.end = weakref.finalize(self, _end, self.process, os.getpid())
+        threading.Thread(target=self._watch, args=(self._process,), name="nbloader-idle", daemon=True).start()
+
+    def _watch(self, process: object) -> None:
+        while self._process is process:
+            time.sleep(1)
+            with self.lock:
+                self._end_idle(time.monotonic())
+
+    def _end_idle(self, now: float) -> None:
+        for pool in self.idle_pools():
+            if now - pool.idle_since > WORKER_IDLE_SECONDS:
+                pool.close()
+        if any(ending.alive for ending in self._workers):
+            self._last_needed = now
+        elif now - self._last_needed > SERVER_IDLE_SECONDS:
+            self.stop()
+
+
+_server = PerProcess(_ForkServer)
+at_exit(lambda: _server.get().stop())
+
+
+class _Child:
+    """A worker's id and exit code, which only the fork server can know and report."""
+
+    def __init__(self, status: int) -> None:
+        self._status = open(status, "rb", buffering=0)  # noqa: SIM115
+        self._owner = os.getpid()
+        self._reported: list[int | None] = []  # None where the server itself has gone
+        self._lock = threading.RLock()
+
+    def exit_code(self, seconds: float = 0) -> int | None:
+        with self._lock:
+            while len(self._reported) < 2 and not self._status.closed and self._has_news(seconds):
+                data = self._status.read(NUMBER_BYTES)
+                self._reported.append(int.from_bytes(data, "little", signed=True) if data else None)
+            if len(self._reported) < 2:
+                return None
+            return -signal.SIGKILL if self._reported[1] is None else self._reported[1]
+
+    def end(self) -> None:
+        """Kills it. One that is not forked yet finds its channel closed, and ends by itself."""
+        if os.getpid() != self._owner:  # a forked child holds copies of its parent's workers
+            return
+        with self._lock:
+            if self.exit_code() is None and self._reported and self._reported[0]:
+                with suppress(ProcessLookupError):
+                    os.kill(self._reported[0], signal.SIGKILL)
+                self.exit_code(1)
+            self._status.close()
+
+    def _has_news(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._status, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+
+
+class Worker:
+    """One worker process. `module` is imported before it is forked, and so only once for all workers."""
+
+    def __init__(self, module: str = worker_process.__name__) -> None:
+        self.init: object = None  # the WorkerInit that it has had
+        self._scratch, self._buffers = _new_scratch(), BufferPool(8)
+        weakref.finalize(self, os.close, self._scratch).atexit = False
+        self._channel, theirs = multiprocessing.Pipe()
+        status, reporting = os.pipe()
+        self._child = _Child(status)
+        self.end = weakref.finalize(self, self._child.end)
+        self.end.atexit = False
+        with theirs, open(reporting, "wb"):
+            _server.get().request(module, [reporting, theirs.fileno(), self._scratch, 1, 2])
+        _server.get().count(self.end)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.end.alive and self._child.exit_code() is None
 
     def ask(self, message: bytes | memoryview) -> Any:
         self._channel.send_bytes(message)
+        while not self._channel.poll(POLL_SECONDS):
+            if not self.end.alive:  # it was ended before it was forked
+                self._channel.close()
         pickled, sizes = self._channel.recv()
-        reply = pickle.loads(pickled, buffers=read_arrays(self._scratch, sizes, self._spares))
-        if isinstance(reply, NbloaderError):
+        reply = pickle.loads(pickled, buffers=self._arrays(sizes))
+        if isinstance(reply, NbloaderError | MemoryError):
             raise reply
         return reply
 
-    def last_words(self) -> tuple[str, int | None, str]:
-        """How it ended, the place of the step that it was in, and the traceback of a crash."""
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
+    def crash_report(self) -> tuple[str, int | None, str]:
+        """Returns how it ended, the place of the step that it was in, and the traceback of a crash."""
+        self._child.exit_code(1)
         self.end()
-        code = self.process.returncode
+        code = self._child.exit_code()
+        code = -signal.SIGKILL if code is None else code
         how = f"exited with code {code}" if code >= 0 else f"died of {signal.Signals(-code).name}"
-        return how, *read_last_words(self._scratch)
+        head = os.pread(self._scratch, ARRAYS_START, 0)
+        place = int.from_bytes(head[:NUMBER_BYTES], "little", signed=True)
+        return how, place if place >= 0 else None, head[NUMBER_BYTES:].decode(errors="replace").strip("\0\n")
+
+    def _arrays(self, sizes: Sequence[int]) -> Iterator[memoryview]:
+        offset = ARRAYS_START
+        for size in sizes:
+            array = self._buffers.lend(size) if size in _IMAGE_SIZES else np.empty(size, np.uint8)
+            os.preadv(self._scratch, [array.data], offset)
+            offset += size
+            yield array.data
 
 
-def _end(process: subprocess.Popen[bytes], owner: int) -> None:
-    if os.getpid() == owner:  # a forked child holds copies of its parent's workers
-        process.kill()
-        process.wait()
+def _new_scratch() -> int:
+    if hasattr(os, "memfd_create"):
+        handle = os.memfd_create("nbloader")
+    else:
+        handle, path = tempfile.mkstemp()
+        os.unlink(path)
+    os.write(handle, as_number(-1))  # the traceback is written from the file's position
+    return handle
 
 
 class WorkerPool:
-    """A loader's workers, started by the first pass that needs them."""
+    """A loader's workers, which the first pass that needs them starts."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.idle: SimpleQueue[Worker] = SimpleQueue()
+        self.sessions: set[int] = set()
+        self.idle_since = 0.0
         self._owner = os.getpid()
         self._modules: UserModules | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerPool, ()
 
-    def fill(self, count: int, modules: UserModules) -> None:
-        if self._modules and modules.reloaded_since(self._modules):
-            self.workers = []  # each ends once no earlier pass holds it
-        self._modules = modules
-        alive = [worker for worker in self.workers if worker.process.poll() is None]
-        if self._owner != os.getpid() or len(alive) != count:
+    def prepare(self) -> None:
+        """Starts the fork server, so that its imports are done by the time of the first pass."""
+        _server.get().request(_TRANSFORMS)
+
+    def session(self, transform: CompiledTransform) -> WorkerSession:
+        return WorkerSession(self, transform)
+
+    def open(self, session: object, count: int, modules: UserModules) -> None:
+        server = _server.get()
+        with server.lock:
+            self.sessions.add(id(session))
+            if self._modules and modules.reloaded_since(self._modules):
+                self.workers = []  # each ends once no earlier pass holds it
+            self._modules = modules
+            if self._owner == os.getpid() and sum(worker.is_alive for worker in self.workers) == count:
+                return
             self.close()
+            for pool in server.idle_pools()[:-1]:  # training and validation take turns, so one may stay
+                pool.close()
+            server.pools = [*(each for each in server.pools if each() not in (None, self)), weakref.ref(self)]
             for _ in range(count):
-                self.workers.append(Worker())
+                self.workers.append(Worker(_TRANSFORMS))
                 self.idle.put(self.workers[-1])
+
+    def release(self, session: object) -> None:
+        self.idle_since = time.monotonic()
+        self.sessions.discard(id(session))
+
+    def replacement_for(self, dead: Worker) -> Worker:
+        worker = Worker(_TRANSFORMS)
+        self.workers = [worker if each is dead else each for each in self.workers]
+        return worker
 
     def close(self) -> None:
         for worker in self.workers:
@@ -108,112 +265,98 @@ class WorkerPool:
         self.workers, self.idle, self._owner = [], SimpleQueue(), os.getpid()
 
 
-class _Parcel(NamedTuple):
+class _Chunk(NamedTuple):
     """Samples that travel together, since each trip costs two switches between processes."""
 
-    handovers: list[Handover]
+    samples: list[Sample]
 
     @property
     def name(self) -> str:
-        return " or ".join(each.name for each in self.handovers)
+        return " or ".join(sample.url for sample in self.samples)
 
 
-def _timed_middles(pipeline: CompiledTransform, parcel: _Parcel, entering: Callable[[int], None]) -> Any:
-    """The places that it notes count on through the parcel: for each sample its decoding, then its steps."""
-    watch = StageTimer()
-    outcomes: list[Made | DecodeError] = []
-
-    def entering_step(place: int) -> None:
-        entering(len(outcomes) * (len(pipeline.steps) + 1) + place + 1)
-
-    for handover in parcel.handovers:
-        entering_step(-1)
+def _run_unfused(transform: CompiledTransform, chunk: _Chunk, entering: Callable[[int], None]) -> Any:
+    """Runs in a worker. The places that it notes count on: for each sample its decoding, then its steps."""
+    timer = StageTimer()
+    for number, sample in enumerate(chunk.samples):
+        first = number * (len(transform.steps) + 1)
+        entering(first)
         try:
-            outcomes.append(pipeline.middle(handover, watch, entering_step))
+            transform.apply_unfused(sample, timer, lambda place, first=first: entering(first + place + 1))
         except DecodeError as error:
-            outcomes.append(error)
-    return outcomes, dict(watch.seconds)
+            sample.fields, sample.error = {}, error
+    return [(sample.fields, sample.pending, sample.error) for sample in chunk.samples], dict(timer.seconds)
 
 
-class Shift:
-    """One pass's use of the pool, from any thread."""
+class WorkerSession:
+    """One pass's use of a pool, from any thread."""
 
-    def __init__(self, pool: WorkerPool, pipeline: CompiledTransform) -> None:
-        from nbloader.loader import messages
-
+    def __init__(self, pool: WorkerPool, transform: CompiledTransform) -> None:
         self._pool = pool
-        self._pipeline = pipeline
-        self._packed = messages.packed
-        work = bytes(self._packed(partial(_timed_middles, pipeline)))
+        self._transform = transform
         self._modules = UserModules()
-        self._briefing = self._packed(messages.Briefing(sys.path, os.getcwd(), work, self._modules.settings))
+        self._init = packed(
+            WorkerInit.of(*self._modules.packed_with_variables(partial(_run_unfused, transform)))
+        )
         self._busy: set[Worker] = set()
-        self._over = False
+        self._is_closed = False
 
     def start(self, count: int) -> None:
-        """Raises if a worker cannot load the pipeline. Threads wait, so that this can be interrupted."""
-        self._pool.fill(count, self._modules)
+        """Raises if a worker cannot load the transform. Threads wait, so that this can be interrupted."""
+        self._pool.open(self, count, self._modules)
         self._idle = self._pool.idle
-        failures: list[Exception] = []
+        threads = ThreadPool("init", count)
+        starts = [threads.submit(self._ask, None) for _ in range(count)]
+        while wait(starts, POLL_SECONDS).not_done:
+            pass
+        for start in starts:
+            start.result()
 
-        def brief_one() -> None:
-            try:
-                self._ask(None)
-            except Exception as error:
-                failures.append(error)
+    def run_unfused(self, samples: list[Sample], timer: StageTimer) -> None:
+        outcomes, seconds = self._ask(_Chunk([sample.for_worker() for sample in samples]))
+        timer.record_elsewhere(seconds)
+        for sample, (fields, pending, error) in zip(samples, outcomes, strict=True):
+            sample.fields, sample.pending, sample.error = sample.fields | fields, pending, error
 
-        threads = [
-            threading.Thread(target=brief_one, name="nbloader-brief", daemon=True) for _ in range(count)
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(POLL_SECONDS)
-        if failures:
-            raise failures.pop()
-
-    def middles(self, handovers: list[Handover], watch: StageTimer) -> list[Made | DecodeError]:
-        outcomes, seconds = self._ask(_Parcel(handovers))
-        watch.record_elsewhere(seconds)
-        return outcomes  # type: ignore[no-any-return]
-
-    def end(self) -> None:
-        """Workers that are still busy are stuck, or their work is no longer wanted."""
-        self._over = True
+    def close(self) -> None:
+        """Ends the workers that are still busy: they are stuck, or their work is no longer wanted."""
+        self._is_closed = True
         for worker in list(self._busy):
             worker.end()
+        self._pool.release(self)
 
-    def _ask(self, parcel: _Parcel | None) -> Any:
-        message = parcel and self._packed(parcel)
+    def _ask(self, chunk: _Chunk | None) -> Any:
+        message = chunk and packed(chunk)
         worker = self._borrow()
         try:
-            if worker.briefing is not self._briefing:
-                worker.briefing = None
-                worker.ask(self._briefing)
-                worker.briefing = self._briefing
+            if worker.init is not self._init:
+                worker.init = None
+                worker.ask(self._init)
+                worker.init = self._init
             return None if message is None else worker.ask(message)
         except (EOFError, OSError):
-            raise self._death(worker, parcel) from None
+            raise self._death(worker, chunk) from None
         finally:
             self._busy.discard(worker)
             self._idle.put(worker)
 
     def _borrow(self) -> Worker:
-        while not self._over:
+        while not self._is_closed:
             with suppress(Empty):
                 worker = self._idle.get(timeout=POLL_SECONDS)
+                if not worker.end.alive:  # its death was reported, and the pass goes on
+                    worker = self._pool.replacement_for(worker)
                 self._busy.add(worker)
                 return worker
         raise CancelledError
 
-    def _death(self, worker: Worker, parcel: _Parcel | None) -> TransformError:
-        how, place, traceback = worker.last_words()
-        number, step = divmod(place or 0, len(self._pipeline.steps) + 1)
-        name = parcel.handovers[number].name if parcel else "the transform"
-        where = f" {self._pipeline.describe_step(step - 1)} was running." if step else ""
+    def _death(self, worker: Worker, chunk: _Chunk | None) -> TransformError:
+        how, place, traceback = worker.crash_report()
+        number, step = divmod(place or 0, len(self._transform.steps) + 1)
+        name = chunk.samples[number].url if chunk else "the transform"
+        where = f" {self._transform.describe_step(step - 1)} was running." if step else ""
         cause = " That is often the system's answer to too little memory." if how.endswith("SIGKILL") else ""
         return TransformError(
-            f"A worker process {how} while it had {name}.{where}{cause} The next pass starts new workers; "
+            f"A worker process {how} while it had {name}.{where}{cause} A new worker takes its place; "
             f"num_workers=0 runs the transform in this process.\n{traceback}".strip()
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
-from nbloader.delivery import needs
+from nbloader.delivery import adapting
 from nbloader.delivery.selection import Fields
 from nbloader.notebook.hints import hint_for
 from nbloader.notebook.loops import frames
@@ -45,13 +45,13 @@ class Watcher:
     def history(self) -> list[str]:
         return list(self._done) or ["No loop has been adapted."]
 
-    def loop_at(self, frame: FrameType, loader: Any, iterator: Any) -> needs.Loop | None:
+    def loop_at(self, frame: FrameType, loader: Any, iterator: Any) -> adapting.Loop | None:
         found = frames.consuming_loop(frame, Feeder(loader, iterator))
         if found is None:
             return None
         need, frame = found
         where = self._where(frame)
-        return needs.Loop(
+        return adapting.Loop(
             need,
             catches_failure=functools.partial(frames.catches_failure, frame),
             adapted=lambda change: self._say(f"The loop {where} gets {change}."),
@@ -80,17 +80,17 @@ class Watcher:
 
 def install(shell: InteractiveShell) -> None:
     uninstall(shell)
-    needs.watcher = watcher = Watcher(shell)
+    adapting.watcher = watcher = Watcher(shell)
     shell.events.register("post_run_cell", watcher.after_cell)
 
 
 def uninstall(shell: InteractiveShell) -> None:
-    if isinstance(needs.watcher, Watcher):
-        needs.watcher.turn_off()
-        shell.events.unregister("post_run_cell", needs.watcher.after_cell)
-        needs.watcher = None
+    if isinstance(adapting.watcher, Watcher):
+        adapting.watcher.turn_off()
+        shell.events.unregister("post_run_cell", adapting.watcher.after_cell)
+        adapting.watcher = None
 
 
 def installed() -> Watcher:
-    assert isinstance(needs.watcher, Watcher)
-    return needs.watcher
+    assert isinstance(adapting.watcher, Watcher)
+    return adapting.watcher

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbloader.delivery.batches import is_image, parts_of
-from nbloader.delivery.needs import LoopUsage
-from nbloader.delivery.roles import roles_in
+from nbloader.delivery.adapting import LoopUsage
+from nbloader.delivery.batches import is_image, parts_of, roles_in
 from nbloader.errors import NbloaderError
 from nbloader.notebook.loops import frames, syntax
 from nbloader.notebook.loops.uses import Body

@@ -2,13 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nbloader.delivery.foreign import warn_if_repeating
-from nbloader.delivery.prefetch import BatchIterator, Parcel, Prefetcher, Route
+from nbloader.delivery.batches import foreign_batches
+from nbloader.delivery.prefetch import BatchIterator, Prefetcher
+from nbloader.delivery.wrapping import warn_if_repeating
 from nbloader.notebook.loops.frames import package_of
 
 #: A loader that one of these iterates has been prepared by it: its batches are that package's business.
@@ -50,24 +51,19 @@ class AutoIterator(BatchIterator):
 
     def __init__(self, loader: DataLoader, batches: Iterator[Any]) -> None:
         # Without workers, fetching ahead would reorder the loader's random draws among the loop's.
-        courier = Prefetcher(look_ahead="to_copy" if loader.num_workers else "never")
-        super().__init__(loader, courier, functools.partial(_parcels, batches))
+        prefetcher = Prefetcher(look_ahead="to_copy" if loader.num_workers else "never")
+        super().__init__(loader, prefetcher, lambda placement: foreign_batches(batches))
         self._torch_iterator = batches
 
     def __next__(self) -> Any:
         try:
             batch = super().__next__()
-        except BaseException:
-            self._carried = None
+        except KeyboardInterrupt:
+            self._batches = None
             raise
-        if self._courier.used_fields is not None:
-            self._loader.last_keys = self._courier.last_keys
+        if self._prefetcher.is_adapted:
+            self._loader.last_keys = self._prefetcher.latest.keys
         return batch
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_torch_iterator"), name)
-
-
-def _parcels(batches: Iterator[Any], route: Route) -> Generator[Parcel, None, None]:
-    for batch in batches:
-        yield Parcel(batch)

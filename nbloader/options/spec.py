@@ -13,6 +13,7 @@ from nbloader.options import kinds
 
 PRESETS = ("train", "eval", "mae", "randaugment", "simclr", "letterbox", "none")
 SPLITS = ("train", "val", "test")
+HELD_OUT = ("val", "test")
 FIELDS = ("image", "label", "key", "index")
 DEFAULT_FIELDS = ("image", "label")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from nbloader.loader.dataset import ImageDataset
 from nbloader.loader.measuring import Measures
-from nbloader.loader.memory import budget
 from nbloader.machine import cores_of_rank
+from nbloader.resources import memory_budget
 from nbloader.timing import DECODING, FETCHING, HANDING_OVER, TO_TENSOR
 
 COLLATION, COPYING, BATCH_TRANSFORM = "collation", "copying", "batch_transform"
@@ -34,7 +34,7 @@ def for_stage(stage: str, measures: Measures, dataset: ImageDataset) -> str:
         return _FIXES[stage]
     if stage == FETCHING:
         return _for_fetching(measures, dataset)
-    pipeline = dataset.pipeline
+    pipeline = dataset.pipeline.transform
     is_step = stage in pipeline.stages
     name = pipeline.describe_step(pipeline.stages.index(stage)) if is_step else _SUBJECTS.get(stage, stage)
     if dataset.spec.exact:
@@ -80,6 +80,6 @@ def _for_fetching(measures: Measures, dataset: ImageDataset) -> str:
 def _for_decoding(dataset: ImageDataset) -> str:
     if not dataset.memory.enabled:
         return 'pass cache="auto", so that later epochs take decoded pixels from memory'
-    if dataset.memory.nbytes / max(len(dataset.memory), 1) * len(dataset) < budget.limit:
+    if dataset.memory.nbytes / max(len(dataset.memory), 1) * len(dataset) < memory_budget.limit:
         return "the decoded pixels fit in memory, so later epochs are faster with no change"
     return "the decoded pixels outgrow memory, so shrink the images once with %transform_dataset"

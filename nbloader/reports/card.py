@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from nbloader.delivery.batch_transforms import apply_batch_transform
+from nbloader.delivery.batches import apply_batch_transform
 from nbloader.errors import BatchError
 from nbloader.formatting import byte_size, counted, printable
 from nbloader.loader.dataset import ImageDataset
@@ -127,7 +127,7 @@ def _about_batch(loader: Loader) -> str:
     size = min(spec.batch_size, len(_dataset(loader)))
     # A few samples tell the shapes, unless the user's own code makes the batch, or it may come out short.
     is_plain = not (spec.collate_fn or spec.batch_transform or spec.on_error == "skip")
-    steps = " ".join(_dataset(loader).pipeline.stages)
+    steps = " ".join(_dataset(loader).pipeline.transform.stages)
     may_differ = not (_dataset(loader).has_boxes or "Crop" in steps)  # then more are tried, to warn of that
     tried = min(size, _TRIAL_SAMPLES * (4 if may_differ else 1)) if is_plain else size
     batch, transform = loader.sample_batch(tried), loader.prefetcher.batch_transform
@@ -144,6 +144,6 @@ def _dataset(loader: Loader) -> ImageDataset:
 
 
 def _about_steps(loader: Loader) -> dict[str, list[str]]:
-    pipeline = _dataset(loader).pipeline
+    pipeline = _dataset(loader).pipeline.transform
     steps = {"Fused": pipeline.fused, "Unfused": pipeline.unfused}
     return {name: [" → ".join(names)] for name, names in steps.items() if names}

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -88,28 +88,29 @@ def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: i
             return gathered
         gathered.remarks.append("Shown before batch_transform.")
 
-    for row, picture in zip(rows, dataset.pictures(rows), strict=True):
+    pipeline = dataset.pipeline
+    for fetched in pipeline.fetched(rows, private=variants > 1):
         try:
-            gathered.groups.append(_our_variants(dataset, row, picture, variants))
+            gathered.groups.append(_our_variants(dataset, pipeline, fetched, variants))
         except DecodeError:
             if spec.on_error != "skip":
                 raise
-            gathered.remarks.append(f"Skipped {dataset.index.key(row)}, which does not decode.")
+            gathered.remarks.append(f"Skipped {fetched.key}, which does not decode.")
     return gathered
 
 
-def _our_variants(dataset: Any, row: int, picture: Any, variants: int) -> list[Entry]:
-    key, group = dataset.index.key(row), []
+def _our_variants(dataset: Any, pipeline: Any, fetched: Any, variants: int) -> list[Entry]:
+    key, row, group = fetched.key, fetched.row, []
     label = None if dataset.has_boxes else dataset.index.labels[row]
     if variants > 1:
-        picture = copy.copy(picture)  # it may be the memory cache's own, which counts what each holds
-        picture.keep = True
-        original, target = picture.thumbnail(_ORIGINAL_SIDE), dataset.target(row, picture)
-        group.append(Entry(original, target or label, key, True, zoom=original.width / picture.size[0]))
+        fields = replace(pipeline, transform=None).make_one(fetched).fields
+        original = fields["image"].thumbnail(_ORIGINAL_SIDE)
+        zoom = original.width / fields["image"].size[0]
+        group.append(Entry(original, fields.get("label", label), key, True, zoom=zoom))
     for variant in range(variants):
-        seed = mix(dataset.spec.seed or 0, row, variant)
-        image, target = dataset.pipeline.run(picture, seed, dataset.target(row, picture))
-        group += [entry._replace(label=target or label, key=key) for entry in _entries(image, _MOST_VIEWS)]
+        fields = pipeline.make_one(fetched, mix(dataset.spec.seed or 0, row, variant)).fields
+        entries = _entries(fields["image"], _MOST_VIEWS)
+        group += [entry._replace(label=fields.get("label", label), key=key) for entry in entries]
     return group
 
 

@@ -34,7 +34,9 @@ def profile(loader: Any) -> Profile:
 
 
 def _by_stage(measures: Measures, dataset: ImageDataset, epoch_length: int) -> Profile:
-    in_order = dict.fromkeys([FETCHING, DECODING, *dataset.pipeline.stages, *measures.stage_seconds])
+    in_order = dict.fromkeys(
+        [FETCHING, DECODING, *dataset.pipeline.transform.stages, *measures.stage_seconds]
+    )
     workers = {stage: measures.stage_seconds[stage] for stage in in_order if stage in measures.stage_seconds}
     consumer = {advice.COLLATION: measures.collating_seconds, advice.COPYING: measures.copying_seconds}
     if measures.batch_transform_seconds:
@@ -43,7 +45,7 @@ def _by_stage(measures: Measures, dataset: ImageDataset, epoch_length: int) -> P
     delays = {stage: seconds / max(measures.threads, 1) for stage, seconds in workers.items()} | consumer
     slowest = max(delays, key=delays.__getitem__)
 
-    merged = [stage.partition(" ")[2] for stage in dataset.pipeline.stages if stage not in workers]
+    merged = [stage.partition(" ")[2] for stage in dataset.pipeline.transform.stages if stage not in workers]
     names = {TO_TENSOR: " + ".join(merged) or TO_TENSOR}  # fused steps that run as one
     in_ms = {
         names.get(stage, stage): 1000 * max(seconds, 0) / measures.samples

@@ -16,7 +16,7 @@ from nbloader.transforms import albumentations
 from nbloader.transforms.steps import is_albumentations, name_of
 from nbloader.transforms.targets import Target, tracked
 
-Sample = tuple[Any, Target | None]
+Result = tuple[Any, Target | None]
 
 _TO_FLOAT = (v1.ToTensor, v2.ToTensor)
 _TO_TENSOR = (v1.PILToTensor, v2.PILToTensor)
@@ -32,7 +32,7 @@ _V1_MOVING = (
 )
 
 
-def call(step: Any, image: Any, target: Target | None, *, among_others: bool) -> Sample:
+def call(step: Any, image: Any, target: Target | None, *, among_others: bool) -> Result:
     """Nothing is converted for a step that can take the image as it is."""
     if is_albumentations(step):
         return albumentations.call(step, image, target)
@@ -68,7 +68,7 @@ def _is_unit_float(image: Any) -> bool:
     )
 
 
-def _call_on_pil(step: Any, tensor: Any, target: Target | None) -> Sample:
+def _call_on_pil(step: Any, tensor: Any, target: Target | None) -> Result:
     if tensor.dtype != torch.uint8 and not _is_unit_float(tensor):
         raise ValueError("normalised values do not fit a PIL image")
     result, target = _call(step, as_pil(tensor), target)
@@ -77,7 +77,7 @@ def _call_on_pil(step: Any, tensor: Any, target: Target | None) -> Sample:
     return result, target
 
 
-def _call(step: Any, image: Any, target: Target | None) -> Sample:
+def _call(step: Any, image: Any, target: Target | None) -> Result:
     if target is None:
         return step(image), None
     if isinstance(step, v2.Transform) or _takes_target(step):

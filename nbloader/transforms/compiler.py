@@ -5,15 +5,17 @@ and safe on any thread. The middle is the user's own code, which draws from the 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from PIL import Image
 
 from nbloader.decode.forms import as_float, as_pil, as_rgb, as_tensor, describe, size_of
 from nbloader.decode.image import EncodedImage
-from nbloader.errors import DecodeError
-from nbloader.randomness import Rng, mix, seed_globals, seeded_globals
+from nbloader.errors import DecodeError, Note
+from nbloader.options.spec import LoaderSpec
+from nbloader.randomness import Rng, mix, seed_globals
+from nbloader.sample import BatchBuffer, FieldKind, Sample
 from nbloader.timing import DECODING, StageTimer
 from nbloader.transforms import adapters
 from nbloader.transforms.canvas import Canvas
@@ -24,27 +26,14 @@ from nbloader.transforms.tail import TO_UINT8_TENSOR, Tail
 from nbloader.transforms.targets import Target, settled, tracked
 
 
-class Made(NamedTuple):
-    image: Any
-    target: Target | None
-    pending: bool  # the image is CHW `uint8` RGB, and the tail is still to be applied
-
-
-class Handover(NamedTuple):
-    """What the middle starts from."""
-
-    image: EncodedImage | torch.Tensor
-    target: Target | None
-    seed: int | None
-    name: str
-
-
 class CompiledTransform:
     def __init__(self, transform: Any, exact: bool = False, dtype: torch.dtype = torch.float32) -> None:
         self.steps = flatten(transform)
         self.stages = [f"{place + 1}. {name_of(step)}" for place, step in enumerate(self.steps)]
         self.streams = list(range(len(self.steps)))  # which of a seed's streams each step draws from
         self.dtype = dtype
+        self.notes: list[Note] = []  # for the card, and for `loader.notes`
+        self.letterboxes = False  # whether images with boxes come out at one size, to be stacked
         self.tail = Tail([] if exact else self.steps)
         self._keeps_rgb = isinstance(transform, list | tuple)
         self._gives_tensors = transform is not None
@@ -59,7 +48,7 @@ class CompiledTransform:
             else:
                 break
         self._middle_start = len(self._moves) + len(self._conversions)
-        self.has_middle = self._middle_start < self._tail_start
+        self.needs_workers = self._middle_start < self._tail_start
 
     @property
     def unfused(self) -> list[str]:
@@ -69,84 +58,92 @@ class CompiledTransform:
     def fused(self) -> list[str]:
         return [name_of(step) for step in self.steps[: self._middle_start] + self.steps[self._tail_start :]]
 
-    def run(self, picture: EncodedImage, seed: int | None, target: Target | None = None) -> adapters.Sample:
-        """One whole sample on this thread. With no seed it draws from the global generators as they are."""
-        made = self.begin(picture, seed, target, watch := StageTimer())
-        if isinstance(made, Handover):
-            made = self.middle_here(made, watch)
-        return self.finish(made), made.target
-
-    def begin(
-        self, picture: EncodedImage, seed: int | None, target: Target | None, watch: StageTimer
-    ) -> Made | Handover:
-        """A handover is for `middle`, where it is safe to seed the global generators."""
+    def apply_head(self, sample: Sample, timer: StageTimer) -> None:
+        """Runs the fused steps before the first unfused one. The image is still encoded when it starts."""
+        image, target = sample.fields["image"], _target(sample)
         if target is not None:
             adapters.require_following_boxes(self.steps)
-        if self.has_middle and not (self._moves or picture.keep or picture.is_decoded):
-            return Handover(picture, target, seed, picture.name)  # bytes travel lighter
-        pixels, target = self._head(picture, seed, target, watch)
-        if self.has_middle:
-            return Handover(pixels, target, seed, picture.name)
-        if (
-            self._gives_tensors
-            and pixels.dtype == torch.uint8
-            and (self.tail.length or not self._conversions)
-        ):
-            return Made(pixels, target and settled(target, size_of(pixels)), pending=True)
-        return self.middle(Handover(pixels, target, None, picture.name), watch)  # no step here draws
-
-    def finish(self, made: Made, out: torch.Tensor | None = None) -> Any:
-        if made.pending:
-            return self.tail.apply(made.image, self.dtype, out)
-        return made.image if out is None else out.copy_(made.image)
-
-    def _head(
-        self, picture: EncodedImage, seed: int | None, target: Target | None, watch: StageTimer
-    ) -> tuple[torch.Tensor, Target | None]:
-        canvas = Canvas(picture, tracked(target["boxes"], picture.size) if target else None, watch)
+        if self.needs_workers and not (self._moves or image.keep or image.is_decoded):
+            return  # bytes travel lighter
+        canvas = Canvas(image, tracked(target["boxes"], image.size) if target else None, timer)
+        seed = sample.seed
         if seed is None:
             seed = int(torch.randint(2**62, ())) if self._moves else 0
         for place, move in self._moves:
             try:
                 move(canvas, Rng(mix(seed, self.streams[place])))
-            except DecodeError:
+            except (DecodeError, MemoryError):
                 raise
             except Exception as error:
                 given = f"an image of {canvas.width}×{canvas.height}"
-                raise self._failure(place, picture.name, given, error) from error
-            watch.record(self.stages[place])
-        return canvas.pixels(), target and target | {"boxes": canvas.boxes}
+                raise self._failure(place, sample.url, given, error) from error
+            timer.record(self.stages[place])
+        pixels, target = canvas.pixels(), target and target | {"boxes": canvas.boxes}
+        is_tail_next = self._gives_tensors and (self.tail.length or not self._conversions)
+        if self.needs_workers:
+            _store(sample, pixels, target)
+        elif is_tail_next and _is_uint8_rgb(pixels):
+            _store(sample, pixels, target and settled(target, size_of(pixels)), pending=True)
+        else:
+            _store(sample, pixels, target)
+            self._run_steps(sample, None, timer, int)  # no step here draws
 
-    def middle_here(self, handover: Handover, watch: StageTimer) -> Made:
-        if handover.seed is None:
-            return self.middle(handover, watch)
-        with seeded_globals(handover.seed):
-            return self.middle(handover, watch)
+    def apply_unfused(
+        self, sample: Sample, timer: StageTimer, entering: Callable[[int], object] = int
+    ) -> None:
+        """Runs the steps that need a worker. Given a seed, it leaves the global generators changed.
 
-    def middle(self, handover: Handover, watch: StageTimer, entering: Callable[[int], object] = int) -> Made:
-        """Given a seed, it leaves the global generators changed. `entering` hears each step's place."""
-        given, target, seed, name = handover
+        `entering` hears each step's place.
+        """
+        self._run_steps(sample, sample.seed, timer, entering)
+
+    def apply_tail(self, sample: Sample, timer: StageTimer, buffer: BatchBuffer | None = None) -> None:
+        """Finishes the image, in the batch's buffer where it fits. It stays pending only for a device."""
+        image = sample.fields["image"]
+        if not sample.pending:
+            sample.fields["image"] = (
+                buffer.put(sample, "image", image) if buffer and _is_chw(image) else image
+            )
+            return
+        dtype = torch.uint8 if buffer and buffer.keeps_uint8 else self.dtype
+        column = buffer and buffer.column("image", 0, tuple(image.shape), dtype)
+        if column and dtype is torch.uint8:
+            sample.fields["image"] = column.rows[sample.slot].copy_(image)
+        else:
+            out = column.rows[sample.slot] if column else None
+            sample.fields["image"], sample.pending = self.tail.apply(image, self.dtype, out), False
+
+    def to_float(self, pixels: torch.Tensor, view: int = 0) -> torch.Tensor:
+        """Finishes a pending image, or a batch of them on any device."""
+        return self.tail.apply(pixels, self.dtype)
+
+    def _run_steps(
+        self, sample: Sample, seed: int | None, timer: StageTimer, entering: Callable[[int], object]
+    ) -> None:
+        given, target = sample.fields["image"], _target(sample)
         if isinstance(given, EncodedImage):
             image = given.upright()
         else:
             image = as_pil(given) if given.dtype == torch.uint8 else given.contiguous().clone()
-        watch.record(DECODING)
+        timer.record(DECODING)
         if target is not None:
             target = target | {"boxes": tracked(target["boxes"], size_of(image) or (0, 0))}
+        pending = False
         for place in [*self._conversions, *range(self._middle_start, len(self.steps))]:
-            if place == self._tail_start and _is_uint8_rgb(image):
-                return Made(as_tensor(image), target and settled(target, size_of(image)), pending=True)
+            if pending := place == self._tail_start and _is_uint8_rgb(image):
+                break
             entering(place)
             if seed is not None:
                 seed_globals(mix(seed, self.streams[place]))  # so that no step shifts another's draws
-            image, target = self._step(place, image, target, name)
-            watch.record(self.stages[place])
+            image, target = self._step(place, image, target, sample.url)
+            timer.record(self.stages[place])
         target = target and settled(target, size_of(image))
-        if self._gives_tensors and isinstance(image, Image.Image) and _is_uint8_rgb(image):
-            return Made(as_tensor(image), target, pending=True)
-        return Made(self._plain(image) if self._gives_tensors else image, target, pending=False)
+        if pending or (self._gives_tensors and isinstance(image, Image.Image) and _is_uint8_rgb(image)):
+            _store(sample, as_tensor(image), target, pending=True)
+        else:
+            _store(sample, self._plain(image) if self._gives_tensors else image, target)
 
-    def _step(self, place: int, image: Any, target: Target | None, name: str) -> adapters.Sample:
+    def _step(self, place: int, image: Any, target: Target | None, name: str) -> adapters.Result:
         try:
             result, target = adapters.call(self.steps[place], image, target, among_others=len(self.steps) > 1)
             if result is None:
@@ -179,3 +176,24 @@ def _is_uint8_rgb(image: Any) -> bool:
     if isinstance(image, torch.Tensor):
         return image.dtype == torch.uint8 and image.ndim == 3 and len(image) == 3
     return isinstance(image, Image.Image) and image.mode == "RGB"
+
+
+def _is_chw(image: Any) -> bool:
+    return isinstance(image, torch.Tensor) and image.ndim >= 3
+
+
+def _target(sample: Sample) -> Target | None:
+    return sample.fields["label"] if sample.kinds.get("label") is FieldKind.BOXES else None
+
+
+def _store(sample: Sample, image: Any, target: Target | None, pending: bool = False) -> None:
+    sample.fields["image"], sample.pending = image, pending
+    if target is not None:
+        sample.fields["label"] = target
+
+
+def compile_transform(
+    transform: Any, spec: LoaderSpec, split: str | None, *, boxes: bool = False, stored_masks: bool = False
+) -> CompiledTransform:
+    """Compiles a dataset's transform, with the options that bear on it."""
+    return CompiledTransform(transform, spec.exact, spec.dtype)

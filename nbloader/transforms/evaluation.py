@@ -5,6 +5,7 @@ from typing import Any
 from torchvision.transforms import InterpolationMode, v2
 
 from nbloader.errors import OptionError, warn
+from nbloader.options.spec import HELD_OUT, LoaderSpec
 from nbloader.transforms.presets import centre_of
 from nbloader.transforms.steps import flatten, name_of
 
@@ -84,3 +85,15 @@ def _counterparts(step: Any) -> list[Any] | None:
         return [v2.CenterCrop(step.size if hasattr(step, "size") else (step.height, step.width))]
     choices = (_counterparts(inner) for inner in getattr(step, "transforms", ()) if _kind(inner))
     return [] if all(choice == [] for choice in choices) else None
+
+
+def transform_for(split: str | None, spec: LoaderSpec, *, among_splits: bool = False) -> Any:
+    """A preset's name or the user's own. Among splits, `transform` is the training one's alone."""
+    given = "train" if _is_auto(spec.transform) else spec.transform
+    if split not in HELD_OUT or not (among_splits or _is_auto(spec.transform)):
+        return given
+    return for_evaluation(given) if _is_auto(spec.eval_transform) else spec.eval_transform
+
+
+def _is_auto(transform: Any) -> bool:
+    return isinstance(transform, str) and transform == "auto"

@@ -10,7 +10,7 @@ from nbloader.options.spec import LoaderSpec
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def preset(name: str, spec: LoaderSpec, *, boxes: bool = False) -> v2.Compose:
+def preset(name: str, spec: LoaderSpec, *, boxes: bool = False, masks: bool = False) -> v2.Compose:
     to_float = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     if name == "none":
         return v2.Compose(to_float)

@@ -2,26 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from nbloader.decode.image import EncodedImage
-
 Target = dict[str, Any]  # "boxes", XYXY in pixels, and "labels"
-
-
-def target_on(
-    picture: EncodedImage, corners: np.ndarray, labels: np.ndarray, *, relative: bool, upright: bool
-) -> Target:
-    """The target in the upright picture's pixels, from corners as their label file has them."""
-    width, height = picture.size
-    boxes = torch.tensor(corners, dtype=torch.float32).reshape(-1, 4)
-    if relative:
-        boxes *= torch.tensor(2 * ((width, height) if upright else picture.orientation.size(width, height)))
-    if not upright:
-        boxes = picture.orientation.corners(boxes, width, height)
-    return settled({"boxes": boxes, "labels": torch.tensor(labels, dtype=torch.int64)}, (width, height))
 
 
 def tracked(corners: Any, size: tuple[int, int]) -> tv_tensors.BoundingBoxes:

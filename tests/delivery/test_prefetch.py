@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from nbloader.delivery import transfer
-from nbloader.delivery.devices import check_device
 from nbloader.delivery.prefetch import Parcel, Prefetcher
-from nbloader.delivery.transfer import CudaTransfer, Destination
+from nbloader.delivery.transfer import CudaTransfer, Destination, check_device
 from nbloader.errors import BatchError, OptionError
 
 

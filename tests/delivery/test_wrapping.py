@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Tensor
 
 import nbloader
 from nbloader import wrap
-from nbloader.delivery.roles import roles_in
+from nbloader.delivery.batches import roles_in
 from nbloader.errors import BatchError, OptionError
 from tests.support.cells import loader_of, plain, samples
 

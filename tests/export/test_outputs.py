@@ -20,9 +20,7 @@ from tests.support.images import encoded, textured, write_classes, write_files
 
 def stored_bytes(dest):
     dataset = nbloader.ImageDataset(dest)
-    return {
-        dataset.index.key(row): each.data for row, each in enumerate(dataset.pictures(range(len(dataset))))
-    }
+    return {each.key: each.files["image"].data for each in dataset.pipeline.fetched(range(len(dataset)))}
 
 
 def test_one_output_keeps_its_key_label_and_place(pets, tmp_path):

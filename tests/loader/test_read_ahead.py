@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from nbloader.loader import read_ahead
-from nbloader.loader.read_ahead import ReadAhead
+from nbloader.loader.fetch import ReadAhead
 from nbloader.storage.listing import ObjectRef
 
 

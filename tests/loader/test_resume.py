@@ -6,11 +6,11 @@ from itertools import islice
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nbloader.loader.clock import Place
+from nbloader.loader.plans import own_plans
 
 import nbloader
 from nbloader.errors import StateError
-from nbloader.loader.clock import Place
-from nbloader.loader.plans import own_plans
 from nbloader.loader.sampler import EpochSampler
 from tests.support.batches import KEYED, by_key
 from tests.support.images import write_classes

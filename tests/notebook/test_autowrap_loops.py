@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbloader.delivery.needs import LoopUsage
+from nbloader.delivery.adapting import LoopUsage
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.reading import Relay, read_loop
 from tests.support.cells import loader_of, plain, run_cells, watching

@@ -11,7 +11,7 @@ from IPython.core.compilerop import CachingCompiler
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from nbloader.delivery import needs
+from nbloader.delivery import adapting
 from nbloader.notebook.autowrap import Watcher
 
 _COMPILER = CachingCompiler()
@@ -49,14 +49,14 @@ class Logger:
 
 @contextlib.contextmanager
 def watching(autowrap=True, **options):
-    needs.watcher = watcher = Watcher(SimpleNamespace(compile=_COMPILER))
+    adapting.watcher = watcher = Watcher(SimpleNamespace(compile=_COMPILER))
     try:
         if autowrap:
             watcher.turn_on(**options)
         yield watcher
     finally:
         watcher.turn_off()
-        needs.watcher = None
+        adapting.watcher = None
 
 
 @dataclass

@@ -14,11 +14,10 @@ from torchvision.transforms import v2
 from nbloader import on_array
 from nbloader.decode.image import EncodedImage
 from nbloader.errors import OptionError, TransformError
-from nbloader.transforms.compiler import CompiledTransform
 from nbloader.transforms.presets import IMAGENET
 from nbloader.transforms.steps import normalization_of
-from nbloader.transforms.targets import target_on
 from tests.support.images import encoded, textured
+from tests.support.samples import CompiledTransform, target_on
 
 ORANGE = EncodedImage("cat/a.png", encoded(Image.new("RGB", (40, 30), (230, 120, 20)), "PNG"))
 TEXTURED = EncodedImage("cat/b.png", encoded(textured(0), "PNG"))

@@ -10,10 +10,10 @@ from torchvision.transforms import v2
 from nbloader.decode.image import EncodedImage
 from nbloader.errors import NbloaderWarning, OptionError
 from nbloader.options.spec import PRESETS, LoaderSpec
-from nbloader.transforms.compiler import CompiledTransform
 from nbloader.transforms.evaluation import for_evaluation
 from nbloader.transforms.presets import preset
 from tests.support.images import encoded, textured
+from tests.support.samples import CompiledTransform
 
 PICTURE = EncodedImage("a.png", encoded(textured(0), "PNG"))
 END = [v1.ToTensor(), v1.Normalize([0.4] * 3, [0.2] * 3)]

@@ -15,10 +15,10 @@ from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import TransformError
 from nbloader.options.spec import LoaderSpec
 from nbloader.randomness import Rng, mix
-from nbloader.transforms.compiler import CompiledTransform
 from nbloader.transforms.geometry import move_for
 from nbloader.transforms.presets import IMAGENET, preset
 from tests.support.images import encoded, textured
+from tests.support.samples import CompiledTransform
 
 TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 lengths = st.integers(8, 90)

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
-from nbloader.delivery.needs import LoopUsage
+from nbloader.delivery.adapting import LoopUsage
 from nbloader.notebook.loops import syntax
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.reading import Relay, read_loop

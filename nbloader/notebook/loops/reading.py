@@ -3,8 +3,8 @@
 import ast
 from dataclasses import dataclass
 
+from nbloader.delivery.adapting import LoopUsage
 from nbloader.delivery.batches import Path
-from nbloader.delivery.needs import LoopUsage
 from nbloader.notebook.loops.feeders import Feeder
 from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, loads, loops_in, parse, spans
 from nbloader.notebook.loops.uses import Body

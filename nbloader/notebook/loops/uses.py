@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbloader.delivery.needs import LoopUsage
+from nbloader.delivery.adapting import LoopUsage
 from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, certain_nodes, loads, may_leave
 from nbloader.notebook.loops.values import Names, device_named, value_of
 from nbloader.notebook.loops.variables import is_out_of_sight, is_read_elsewhere

@@ -1,7 +1,7 @@
 """`%autowrap`."""
 
-from nbloader.delivery.devices import check_device
 from nbloader.delivery.selection import FieldsOrPositions
+from nbloader.delivery.transfer import check_device
 from nbloader.errors import OptionError
 from nbloader.notebook.autowrap import installed
 from nbloader.notebook.flags import flag

@@ -21,7 +21,10 @@ def thumbnails(scan: Scan, findings: list[Finding]) -> dict[int, bytes]:
     pictures: dict[int, bytes] = {}
     for part, span in scan.spans():
         numbers = [number for number in drawn if span.start <= number < span.stop]
-        found = part.dataset.each_picture(part.rows[number - span.start] for number in numbers)
+        found = (
+            each.files["image"]
+            for each in part.dataset.pipeline.fetched(part.rows[number - span.start] for number in numbers)
+        )
         pictures |= {number: png(each.thumbnail(_SIDE)) for number, each in zip(numbers, found, strict=True)}
     return pictures
 

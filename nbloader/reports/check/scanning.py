@@ -91,11 +91,9 @@ def scan(parts: list[Part]) -> Scan:
 
         try:
             for part, span in found.spans():
-                with closing(part.dataset.each_picture(part.rows)) as pictures:  # type: ignore[type-var]
-                    for number, picture in enumerate(pictures, span.start):
-                        # A picture of its own, so that nothing is added to one in the memory cache.
-                        own = EncodedImage(picture.name, picture.data, picture.options)
-                        pending.append(pool.submit(found.measure, number, own))
+                with closing(part.dataset.pipeline.fetched(part.rows, private=True)) as samples:
+                    for number, sample in enumerate(samples, span.start):
+                        pending.append(pool.submit(found.measure, number, sample.files["image"]))
                         wait_until(4 * cores)
             wait_until(0)
         finally:

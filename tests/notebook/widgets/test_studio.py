@@ -44,7 +44,9 @@ def test_the_grid_holds_what_training_makes(studio_on, pets):
     dataset = nbloader.load(pets, size=32, normalize="none").dataset
     studio = studio_on(dataset)
     made = [
-        dataset.pipeline.run(dataset.pictures([row])[0], seed_of(row, 0, variant))[0]
+        dataset.pipeline.make_one(next(dataset.pipeline.fetched([row])), seed_of(row, 0, variant)).fields[
+            "image"
+        ]
         for row in studio.painting.rows
         for variant in range(VARIANTS)
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbloader.api import loaders_over
-from nbloader.delivery.devices import check_device
+from nbloader.delivery.transfer import check_device
 from nbloader.loader.loader import Loader
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.options.spec import OPTIONS, LoaderSpec
@@ -51,7 +51,7 @@ class Survey:
         main: Any = trial.get("train", next(iter(trial.values())))
         count = len(main.dataset)
         # Fetched now, so that no cell waits for S3.
-        main.dataset.pictures([*spread_rows(count, PREVIEWED), *range(min(count, 2))])
+        list(main.dataset.pipeline.fetched([*spread_rows(count, PREVIEWED), *range(min(count, 2))]))
         with job.between_cells():
             job.report("Drawing")
             return Look(loaders_over(splits, spec), name, Card(trial, name), preview(main, count=PREVIEWED))

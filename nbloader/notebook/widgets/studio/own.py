@@ -1,7 +1,7 @@
 """Our own datasets, whose samples come from the CompiledTransform that training uses."""
 
-import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from nbloader.notebook.widgets.studio.steps import Step
 from nbloader.notebook.widgets.studio.subject import Maker, Original, Sample, Subject, drawing
 from nbloader.sources.boxes import Boxes
 from nbloader.timing import StageTimer
-from nbloader.transforms.compiler import CompiledTransform, Handover, Made
 
 
 class OwnSubject(Subject):
@@ -35,36 +34,32 @@ class OwnSubject(Subject):
         return self.rows[labels[self.rows] == number]
 
     def originals(self, rows: Sequence[int], side: int, job: Job) -> Iterator[Original | str]:
-        for row, fetched in zip(rows, self.dataset.each_picture(rows), strict=True):
-            key, picture = self.dataset.index.key(row), copy.copy(fetched)  # not the memory cache's own
-            picture.keep = True
+        pipeline = replace(self.dataset.pipeline, transform=None)
+        for fetched in pipeline.fetched(rows, private=True):
             try:
-                thumbnail, target = picture.thumbnail(side), self.dataset.target(row, picture)
+                fields = pipeline.make_one(fetched).fields
+                thumbnail, target = fields["image"].thumbnail(side), fields.get("label")
             except DecodeError:
-                yield f"{key} does not decode, and is left out here."
+                yield f"{fetched.key} does not decode, and is left out here."
                 continue
             if target is None:
-                label = self.dataset.index.labels[row]
+                label = self.dataset.index.labels[fetched.row]
             else:
-                label = target | {"boxes": target["boxes"] * thumbnail.width / picture.size[0]}
-            yield Original(row, key, picture, target, np.asarray(thumbnail), label)
+                label = target | {"boxes": target["boxes"] * thumbnail.width / fields["image"].size[0]}
+            yield Original(fetched.row, fetched.key, fetched, target, np.asarray(thumbnail), label)
 
     def maker(self, steps: list[Step], job: Job) -> Maker:
-        spec = self.dataset.spec
-        pipeline = CompiledTransform(self.composed(steps) if steps else [], spec.exact, spec.dtype)
-        pipeline.streams = [step.stream for step in steps]
+        pipeline = self.dataset.pipeline_with(self.composed(steps) if steps else [])
+        pipeline.transform.streams = [step.stream for step in steps]
 
-        def middle(handover: Handover, watch: StageTimer) -> Made:
-            with drawing(steps, handover.seed or 0, job) as entering:
-                return pipeline.middle(handover._replace(seed=None), watch, entering)
-
-        def finish(pixels: Any) -> Any:
-            return pipeline.finish(Made(pixels, None, pending=True))
+        def run_unfused(samples: list[Any], timer: StageTimer) -> None:
+            for sample in samples:
+                seed, sample.seed = sample.seed, None
+                with drawing(steps, seed or 0, job) as entering:
+                    pipeline.transform.apply_unfused(sample, timer, entering)
 
         def make(original: Original, seed: int) -> Sample:
-            made = pipeline.begin(original.given, seed, original.target, watch := StageTimer())
-            if isinstance(made, Handover):
-                made = middle(made, watch)
-            return Sample(made.image, made.target, finish if made.pending else None)
+            fields = pipeline.make_one(original.given, seed, run_unfused).fields
+            return Sample(fields["image"], fields.get("label"))
 
         return make

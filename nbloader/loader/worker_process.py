@@ -1,0 +1,204 @@
+"""What runs in other processes: the fork server, its workers, and the messages that they exchange.
+
+The server is a fresh interpreter that imports torch once and never touches S3, whose connector does not
+survive a fork. `multiprocessing`'s own would import the user's script again.
+
+Each worker shares a nameless scratch file with the loader, which takes nothing from /dev/shm. It holds the
+place of the step that the worker is in, then the traceback of a crash, then a reply's arrays, which would
+need several turns and copies to get through a socket.
+"""
+
+import faulthandler
+import importlib
+import io
+import marshal
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from nbloader.errors import NbloaderError, TransformError
+
+NUMBER_BYTES = 4
+ARRAYS_START = 4096
+REQUEST_BYTES = 256
+_POLL_SECONDS = 0.25
+
+
+class WorkerInit(NamedTuple):
+    """What a worker is to do, and what it needs to import the modules that this names."""
+
+    path: list[str]
+    folder: str
+    environment: dict[str, str]
+    work: bytes  # a function of a message and of a function that notes its place
+    variables: bytes = b""  # those of the user's modules, as (holder, name, value)
+
+    @classmethod
+    def of(cls, work: bytes, variables: bytes = b"") -> "WorkerInit":
+        return cls(sys.path, os.getcwd(), dict(os.environ), work, variables)
+
+
+class Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle takes torch.classes along with a function that uses torch and any `.classes`, and fails.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)
+        # As arrays, tensors pickle much faster, and without the rest of the storage that they view.
+        is_simple = type(value) is torch.Tensor and value.is_cpu and not value.requires_grad
+        if is_simple and value.dtype in (torch.uint8, torch.float32) and value.ndim == 3:
+            is_interleaved = value.stride(0) == 1
+            array = value.numpy().transpose(1, 2, 0) if is_interleaved else value.numpy()
+            return _tensor, (np.ascontiguousarray(array), is_interleaved)
+        return super().reducer_override(value)
+
+
+def _tensor(array: np.ndarray, is_interleaved: bool) -> torch.Tensor:
+    return torch.from_numpy(array.transpose(2, 0, 1) if is_interleaved else array)
+
+
+def packed(message: Any, set_aside: Callable[[pickle.PickleBuffer], None] | None = None) -> memoryview:
+    """Pickles a message. Its arrays go to `set_aside`, where that is given."""
+    buffer = io.BytesIO()
+    Pickler(buffer, protocol=5, buffer_callback=set_aside).dump(message)
+    return buffer.getbuffer()
+
+
+def as_number(number: int) -> bytes:
+    return number.to_bytes(NUMBER_BYTES, "little", signed=True)
+
+
+def serve_forks(parent: int, control: int) -> None:
+    """Forks a worker for each request, and writes its id and later its exit code to the request's pipe."""
+    requests, statuses = socket.socket(fileno=control), dict[int, int]()
+    woken, waking = os.pipe()
+    os.set_blocking(waking, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waking)
+    while os.getppid() == parent:
+        ready = select.select([requests, woken], [], [], _POLL_SECONDS)[0]
+        if woken in ready:
+            os.read(woken, REQUEST_BYTES)
+        for pid in list(statuses):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                _report(statuses[pid], os.waitstatus_to_exitcode(status))
+                os.close(statuses.pop(pid))
+        if requests not in ready:
+            continue
+        module, handles, *_ = socket.recv_fds(requests, REQUEST_BYTES, 5)
+        if not module:
+            break
+        with suppress(ImportError):  # the worker then reports it
+            importlib.import_module(module.decode().strip())
+        if not handles:
+            continue
+        status, *theirs = handles
+        if not (pid := os.fork()):
+            _run_worker([control, woken, waking, status, *statuses.values()], *theirs)
+        statuses[pid] = status
+        _report(status, pid)
+        for handle in theirs:
+            os.close(handle)
+    os._exit(0)
+
+
+def _report(pipe: int, number: int) -> None:
+    with suppress(BrokenPipeError):
+        os.write(pipe, as_number(number))
+
+
+def _run_worker(servers: list[int], channel: int, scratch: int, stdout: int, stderr: int) -> None:
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        for handle in (*servers, stdout, stderr):
+            os.close(handle)
+        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+        faulthandler.enable(scratch, all_threads=False)
+        np.random.seed()
+        torch.default_generator.seed()
+        with suppress(EOFError, ConnectionError):
+            _work(Connection(channel), scratch)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _end_with(server: int) -> None:
+    """Ends the worker with its server, also in the middle of a step that never returns."""
+    while os.getppid() == server:
+        time.sleep(_POLL_SECONDS)
+    os._exit(0)
+
+
+def _work(channel: Connection, scratch: int) -> None:
+    entering = partial(_write_place, scratch)
+    torch.set_num_threads(1)
+    work: Any = None
+    while True:
+        data, message = channel.recv_bytes(), None
+        arrays: list[pickle.PickleBuffer] = []
+        try:
+            message = pickle.loads(data)
+            if isinstance(message, WorkerInit):
+                work, reply = _initialize(message), packed(None)
+            else:
+                made = work(message, entering)
+                entering(-1)
+                reply = packed(made, arrays.append)
+        except NbloaderError as error:
+            reply = packed(error)
+        except MemoryError as error:
+            reply = packed(MemoryError(str(error)))
+        except Exception as error:
+            about = f"The sample of {message.name} cannot be sent back: " if hasattr(message, "name") else ""
+            reply = packed(TransformError(f"{about}{type(error).__name__}: {error}"))
+        channel.send((bytes(reply), _write_arrays(scratch, arrays)))
+
+
+def _initialize(init: WorkerInit) -> Any:
+    sys.path[:] = init.path
+    os.chdir(init.folder)
+    threads = {name: count for name, count in os.environ.items() if name.endswith("_NUM_THREADS")}
+    os.environ.clear()
+    os.environ.update(init.environment | threads)
+    importlib.invalidate_caches()
+    work = pickle.loads(init.work)
+    for holder, name, value in pickle.loads(init.variables) if init.variables else ():
+        setattr(holder, name, value)
+    return work
+
+
+def _write_place(scratch: int, place: int) -> None:
+    """Notes the step that begins. -1 is outside any step."""
+    os.pwrite(scratch, as_number(place), 0)
+
+
+def _write_arrays(scratch: int, buffers: Sequence[pickle.PickleBuffer]) -> list[int]:
+    offset, sizes = ARRAYS_START, []
+    for buffer in buffers:
+        left = buffer.raw()
+        sizes.append(len(left))
+        while left:
+            written = os.pwrite(scratch, left, offset)
+            left, offset = left[written:], offset + written
+    return sizes
