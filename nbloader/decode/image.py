@@ -252,15 +252,9 @@ def decode_failure(name: str, data: bytes, error: Exception) -> Exception:
         )
     cause = str(error).rstrip(".") or type(error).__name__
     if isinstance(error, modes.NeedsOptionError):
-        return broken_file(f"{name} does not load: {cause}. {error.fix}.", f"{cause}. {error.fix}")
+        return DecodeError(f"{name} does not load: {cause}. {error.fix}.", f"{cause}. {error.fix}")
     advice = 'Mend or remove it, or pass on_error="skip" to leave such files out.'
-    return broken_file(f"{name} does not decode: {cause}. {advice}", cause)
-
-
-def broken_file(message: str, cause: str, kind: type[DecodeError] = DecodeError) -> DecodeError:
-    error = kind(message)
-    error.cause = cause  # type: ignore[attr-defined]
-    return error
+    return DecodeError(f"{name} does not decode: {cause}. {advice}", cause)
 
 
 def _lacked_memory(data: bytes, error: Exception) -> bool:

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from nbloader.decode import formats
-from nbloader.decode.image import EncodedImage, broken_file, decode_failure
+from nbloader.decode.image import EncodedImage, decode_failure
 from nbloader.decode.orientation import UPRIGHT, Orientation
 from nbloader.errors import DecodeError
 
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_IN_EXAMPLE = 12, 40
 _COLOUR = 2**40  # This is added to a packed colour, so that none equals a stored value.
 
 
@@ -120,11 +120,10 @@ class EncodedMask:
         if (width, height) == image.size:
             return pixels
         sizes = "is {}×{}, but {} is {}×{}".format(*own.size(width, height), image.name, *image.size)
-        raise broken_file(
+        raise MaskSizeError(
             f"The mask {self.name} {sizes}. Resize the mask by nearest neighbour, or check that masks= pairs "
             "the right files.",
             f"its mask {sizes}",
-            MaskSizeError,
         )
 
     def _indices(self, stored: StoredMask) -> np.ndarray:
@@ -179,7 +178,7 @@ class EncodedMask:
         return found.take(pixels) if is_small else found
 
     def _unexpected(self, what: str, fix: str) -> DecodeError:
-        return broken_file(f"The mask {self.name} {what}. {fix}", f"its mask {what}", MaskValueError)
+        return MaskValueError(f"The mask {self.name} {what}. {fix}", f"its mask {what}")
 
 
 def listed(values: Iterable[Any]) -> str:
@@ -189,7 +188,7 @@ def listed(values: Iterable[Any]) -> str:
 
 def needs_dict(colours: list[Any]) -> str:
     """Returns a sentence that shows the `mask_values` for masks of these colours."""
-    example = {colour: index for index, colour in enumerate(sorted(colours[:_MOST_LISTED]))}
+    example = {colour: index for index, colour in enumerate(sorted(colours[:_MOST_IN_EXAMPLE]))}
     return f'Give each colour a class index, as in mask_values={example}, or pass mask_values="binary".'
 
 

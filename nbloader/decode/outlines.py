@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nbloader.decode.image import broken_file
 from nbloader.decode.masks import MaskSizeError
-from nbloader.errors import OptionError
+from nbloader.errors import DecodeError, OptionError
 
 _LEAST_NUMBERS = 6  # pycocotools takes four numbers for a box, and fewer than three points enclose nothing.
 
@@ -79,7 +78,7 @@ def draw_outlines(
                     *outline["size"], *size
                 )
                 message = f"{image_name} does not load: {cause}. Use the images that were labelled."
-                raise broken_file(message, cause, MaskSizeError)
+                raise MaskSizeError(message, cause)
             encoded.append(_compressed(outline))
             continue
         points = [np.reshape(polygon, (-1, 2)) * (sides if relative else 1) for polygon in outline]
@@ -90,7 +89,7 @@ def draw_outlines(
         return coco.decode(encoded)
     except ValueError as error:
         cause = f"its run lengths in the label file are damaged ({error})"
-        raise broken_file(f"{image_name} does not load: {cause}. Export the labels again.", cause) from None
+        raise DecodeError(f"{image_name} does not load: {cause}. Export the labels again.", cause) from None
 
 
 def _compressed(runs: dict[str, Any]) -> dict[str, Any]:

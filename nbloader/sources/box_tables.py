@@ -120,7 +120,8 @@ def _from_corners(entries: Entries, columns: Columns, notes: list[Note]) -> Iter
         )
     # A column such as "name" may hold the images' names.
     others = [name for name, cells in columns.items() if not len(cells) or _text(cells[0]) != entries.ids[0]]
-    if (class_name := _first_named(others, _CLASS_NAMES)) is None:
+    class_name = _first_named(others, _CLASS_NAMES) or _only_text_column(columns, others, entries)
+    if class_name is None:
         text = f"No column is named class, label or category, so every box is of the class {_LONE_CLASS!r}."
         notes.append(Note(text, warning=True))
     else:
@@ -136,6 +137,13 @@ def _from_corners(entries: Entries, columns: Columns, notes: list[Note]) -> Iter
             if not (label := _text(columns[class_name][row]) if class_name else _LONE_CLASS):
                 raise KeyError("a class")
         yield _TableBox(row, corners, label)
+
+
+def _only_text_column(columns: Columns, names: list[str], entries: Entries) -> str | None:
+    """Returns the one column of words that is neither the images' names nor their split, if there is one."""
+    words = [name for name in names if any(re.match(r"[^\W\d]", _text(cell)) for cell in columns[name][:100])]
+    words = [name for name in words if entries.splits is None or name.strip().lower() != "split"]
+    return words[0] if len(words) == 1 else None
 
 
 def _from_objects(entries: Entries, cells: Sequence[Any]) -> Iterator[_TableBox]:

@@ -173,7 +173,7 @@ def _without_masks(files: Files, folder: SidecarFolder) -> Files:
 def _by_name(files: Files, typed: str, spec: LoaderSpec) -> tuple[SidecarFolder, dict[int, int]]:
     """Takes a folder, a pattern of names beside the images, or a folder followed by a pattern."""
     path, _, pattern = typed.replace("\\", "/").rpartition("/")
-    if "*" not in pattern:
+    if "*" not in pattern or "." not in pattern:  # With no extension it is a glob of folders, as in *_labels.
         path, pattern = typed, ""
     folder = _mask_folder(files, path, spec) if path else SidecarFolder(files, files.images, [])
     rows = np.intersect1d(folder.rows, folder.files.images)
@@ -283,7 +283,8 @@ def _by_function(
             ) from failure
     pairs = {image: mask for image, mask in pairs.items() if image not in masks}
     if not pairs:
-        row = next(iter(given), int(files.images[0]))
+        changed = [row for row, path in given.items() if path != files.listing.keys[row]]
+        row = [*changed, *given, int(files.images[0])][0]
         raise SourceError(
             f"masks= gives no image a mask. For {files.listing.keys[row]!r} it gives "
             f"{given.get(row)!r}, which is no other image file in {files.store.root} or the working folder."
@@ -427,8 +428,8 @@ def unnamed_masks(files: Files, spec: LoaderSpec) -> list[Note]:
             if len(pairs) > len(stems) / 2 and (is_pattern or _hold_images(files, list(pairs))):
                 image, mask = (files.listing.keys[row] for row in next(iter(pairs.items())))
                 text = (
-                    f"{mask} looks like the mask of {image}, yet {counted(len(stems), 'such file')} count as "
-                    f"images. For segmentation, give masks={typed!r}."
+                    f"{mask} looks like the mask of {image}, yet the samples include "
+                    f"{counted(len(stems), 'such file')}. For segmentation, give masks={typed!r}."
                 )
                 return [Note(text, files.keys(np.fromiter(stems, np.int64)), warning=True)]
     return []

@@ -18,8 +18,9 @@ from torchvision.transforms import v2
 
 from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import DecodeError
-from nbloader.transforms.compiler import CompiledTransform
+from tests.support.deep_images import npy
 from tests.support.images import encoded, textured
+from tests.support.samples import CompiledTransform
 
 ORANGE = (230, 120, 20)
 both_paths = pytest.mark.parametrize("exact", [False, True])
@@ -31,12 +32,6 @@ def through(data, steps=(), exact=False):
         EncodedImage("data/a.jpg", data, DecodeOptions(exact)), seed=0
     )
     return (255 * image).round().permute(1, 2, 0).numpy()
-
-
-def npy(array):
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return buffer.getvalue()
 
 
 @both_paths
