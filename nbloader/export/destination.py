@@ -1,24 +1,33 @@
-"""Where a job writes: whether it may, and what an earlier run has left there."""
+"""Checks whether a job may write to its destination, and reads what an earlier run has left there."""
 
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 
 from nbloader.errors import OptionError, SourceError, StateError
-from nbloader.export.receipts import Receipt, opened_receipt
+from nbloader.export.lock import LOCK, DestinationLock
+from nbloader.export.receipts import TaskReceipt, read_receipt
 from nbloader.loader.fetch import read_in_order
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import ThreadPool, result_of
 from nbloader.sources.notes import some_of
-from nbloader.sources.shards.manifest import JOB, MANIFEST, VERSION, Manifest, Part, listed
-from nbloader.sources.shards.places import UNREADABLE, Places
+from nbloader.sources.shards.manifest import (
+    JOB,
+    MANIFEST,
+    UNREADABLE,
+    VERSION,
+    Manifest,
+    ManifestEntry,
+    SampleTable,
+    listed,
+)
 from nbloader.storage.listing import Listing
 from nbloader.storage.locations import scheme_of
-from nbloader.storage.opening import normalize_source, open_store
+from nbloader.storage.opening import normalize_source, open_folder
 
 FAILURES = "nbloader-failures.json"
 ANEW = "To start anew, add overwrite=True (--overwrite in the magic), or name another destination."
@@ -30,8 +39,8 @@ _CLUTTER = re.compile(r"(.*/)?(|\.DS_Store|Thumbs\.db|desktop\.ini)|(.*/)?\.ipyn
 
 
 @dataclass(frozen=True)
-class Job:
-    """All that decides what is written."""
+class JobRecord:
+    """Holds all that decides what is written. It is stored in the destination when the job begins."""
 
     source: str
     function: str
@@ -39,41 +48,66 @@ class Job:
     samples_a_task: int
     version: int = VERSION
 
-    def changes_since(self, earlier: "Job") -> list[str]:
+    def changes_since(self, earlier: "JobRecord") -> list[str]:
         changes = [
             f"the {name}" for name in ("source", "function") if vars(self)[name] != vars(earlier)[name]
         ]
-        for name, value in self.options.items():
+        for name in self.options | earlier.options:
+            was, value = earlier.options.get(name), self.options.get(name)
             # Where nothing was skipped, to skip from now on changes nothing that is written.
-            if (was := earlier.options.get(name)) != value and (name, value) != ("on_error", "skip"):
+            if was != value and (name, value) != ("on_error", "skip"):
                 changes.append(f"{name} (from {was!r} to {value!r})")
         return changes + ["the format"] * (self.version != earlier.version)
 
 
-class Destination:
+class JobDestination:
+    """Stands for the folder or prefix that a job writes to, as it was last listed."""
+
     def __init__(self, dest: str | os.PathLike[str], spec: LoaderSpec) -> None:
         if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():
             raise OptionError(f"dest must be a folder or s3://bucket/prefix, not {dest!r:.80}.")
         # anonymous is for a public source: nobody may write without credentials.
-        self.store = open_store(os.fspath(dest), spec.replace(anonymous=False, refresh=True))
-        if _real(self.store.root).is_relative_to(_real(spec.source)):
-            raise OptionError(
-                f"{self.store.root} lies inside the source, {spec.source}, which is never changed. Name a "
-                "destination beside it."
-            )
+        self.store = open_folder(os.fspath(dest), spec.replace(anonymous=False, refresh=True))
+        for source in [spec.source] if isinstance(spec.source, str) else spec.source:
+            if _real(self.store.root).is_relative_to(_real(source)):
+                raise OptionError(
+                    f"{self.store.root} lies inside the source, {source}, which is never changed. Name a "
+                    "destination beside it."
+                )
+        self.lock = DestinationLock(self.store, self._look)
         self._look()
-        keys = [key for key in self._listing.keys if not _CLUTTER.fullmatch(key)]
+        self._require_ours()
+
+    def _require_ours(self) -> None:
+        keys = [key for key in self._listing.keys if not _CLUTTER.fullmatch(key) and not LOCK.fullmatch(key)]
         is_begun = JOB in keys or MANIFEST in keys
         self._others = [key for key in keys if not _is_ours(key)]
         if not is_begun and (held := [key for key in keys if not (key.startswith(".") and _is_ours(key))]):
             raise self._occupied(held)
 
-    def _look(self) -> None:
+    def _look(self) -> Iterable[str]:
+        """Lists the destination anew, and returns its keys."""
         root = self.store.root
         if not scheme_of(root) and not os.path.exists(root):
             self._listing = Listing.of([])
         else:
             self._listing = self.store.list() if any(self.store.browse()[:2]) else Listing.of([])
+        return self._listing.keys
+
+    def require_free(self) -> None:
+        """Refuses at once where another job is running here."""
+        if self.lock.require_free(self._listing.keys):
+            self._look()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other jobs out. The listing is then a new one."""
+        try:
+            self.lock.acquire()
+            self._require_ours()
+            yield
+        finally:
+            self.lock.release()
 
     def _occupied(self, keys: list[str]) -> SourceError:
         return SourceError(
@@ -81,15 +115,26 @@ class Destination:
             "overwritten. Name a new or empty destination."
         )
 
-    def continued(self, job: Job) -> Job | None:
-        """The job as it goes on from an earlier run. None if there was none."""
+    def earlier_source(self) -> str | None:
+        """Returns the fingerprint of the source of an earlier run, if there was one."""
+        with suppress(StateError):
+            if earlier := self._earlier():
+                return earlier.source
+        return None
+
+    def _earlier(self) -> JobRecord | None:
         ref = listed(self._listing, JOB)
         if ref is None and listed(self._listing, MANIFEST) is None:
             return None
         try:
-            earlier = Job(**json.loads(self.store.read(ref) if ref else b""))
+            return JobRecord(**json.loads(self.store.read(ref) if ref else b""))
         except (ValueError, TypeError):
             raise StateError(f"{self.store.root} holds a data set from an unknown job. {ANEW}") from None
+
+    def resumed(self, job: JobRecord) -> JobRecord | None:
+        """Returns the job as it goes on from an earlier run, or None if there was none."""
+        if (earlier := self._earlier()) is None:
+            return None
         if changes := job.changes_since(earlier):
             state = "a finished data set" if listed(self._listing, MANIFEST) else "an unfinished job"
             raise StateError(
@@ -99,29 +144,35 @@ class Destination:
         return replace(job, samples_a_task=earlier.samples_a_task)
 
     def finished(self) -> tuple[Manifest, dict[str, str]] | None:
-        """The manifest and the failures, where the job has ended."""
+        """Returns the manifest and the failures, where the job has ended."""
         ref, failures = listed(self._listing, MANIFEST), listed(self._listing, FAILURES)
         if ref is None:
             return None
         manifest = Manifest.read(self.store, ref)
         if missing := self._missing([*manifest.shards, *manifest.index]):
             raise StateError(f"{self.store.url(missing[0].name)} is missing or has changed. {ANEW}")
-        self.sweep(manifest)  # it may have been killed just before that
+        self.sweep(manifest)  # The job may have been killed just before that.
+        self.lock.delete_abandoned()
         return manifest, json.loads(self.store.read(failures)) if failures else {}
 
-    def receipts(self) -> Iterator[tuple[Receipt, Places]]:
-        """Of the tasks whose shards are all there. Any other task is simply done again."""
+    @property
+    def receipt_count(self) -> int:
+        return sum(bool(_RECEIPT.fullmatch(key)) for key in self._listing.keys)
+
+    def receipts(self) -> Iterator[tuple[TaskReceipt, SampleTable]]:
+        """Yields the receipts of the tasks whose shards are all there. Any other task is done again."""
         refs = [
             self._listing.ref(row) for row, key in enumerate(self._listing.keys) if _RECEIPT.fullmatch(key)
         ]
         with closing(read_in_order(self.store, refs)) as reads:
             for data in reads:
                 with suppress(*UNREADABLE):
-                    receipt, places = opened_receipt(data)
+                    receipt, table = read_receipt(data)
                     if not self._missing(receipt.shards):
-                        yield receipt, places
+                        yield receipt, table
 
-    def begin(self, job: Job, anew: bool) -> None:
+    def begin(self, job: JobRecord, anew: bool) -> None:
+        """Stores the job's record, after deleting an earlier job's files if it starts anew."""
         if anew:
             if self._others:
                 raise self._occupied(self._others)
@@ -134,10 +185,12 @@ class Destination:
             self._delete(key for key in keys if _DATA.fullmatch(key) or key == FAILURES)
         self._write_job(job)
 
-    def _write_job(self, job: Job) -> None:
+    def _write_job(self, job: JobRecord) -> None:
         self.store.write(JOB, json.dumps(asdict(job), indent=1).encode())
 
-    def require_arrived(self, shards: list[Part]) -> None:
+    def require_arrived(self, shards: list[ManifestEntry]) -> None:
+        """Checks that the shards are here, and that the destination is still this job's."""
+        self.lock.require_held(look=True)
         self._look()
         if missing := self._missing(shards):
             raise SourceError(
@@ -151,7 +204,7 @@ class Destination:
         keys = (key for key in self._listing.keys if key not in kept)
         self._delete(key for key in keys if _RECEIPT.fullmatch(key) or _DATA.fullmatch(key))
 
-    def _missing(self, parts: list[Part]) -> list[Part]:
+    def _missing(self, parts: list[ManifestEntry]) -> list[ManifestEntry]:
         return [part for part in parts if getattr(listed(self._listing, part.name), "size", 0) != part.bytes]
 
     def _delete(self, keys: Iterable[str]) -> None:

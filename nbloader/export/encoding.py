@@ -1,4 +1,4 @@
-"""An output's image as a file's bytes. What cannot be stored truly raises ValueError."""
+"""Encodes an output's image as a file's bytes. What cannot be stored truly raises ValueError."""
 
 import io
 from typing import Any
@@ -17,8 +17,8 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _ROUNDING = 0.5 / 255  # filters overshoot [0, 1] by a little
 
 
-def plain_image(image: Any) -> Image.Image | np.ndarray:
-    """PIL, or an HWC array of uint8 or floats."""
+def plain_image(image: Any, image_format: str) -> Image.Image | np.ndarray:
+    """Returns a PIL image, or an HWC array of uint8 or floats. For npy, any bands and numbers will do."""
     if isinstance(image, Image.Image) and image.mode != "F":
         if 0 in image.size:
             raise ValueError(f"its image is empty: {describe(image)}. Return None to drop a sample")
@@ -31,24 +31,30 @@ def plain_image(image: Any) -> Image.Image | np.ndarray:
     elif array.ndim == 3 and len(array) in _CHANNEL_COUNTS:
         is_planar = isinstance(image, torch.Tensor) or array.shape[2] not in _CHANNEL_COUNTS
         array = array.transpose(1, 2, 0) if is_planar else array
-    if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or not array.size:
+    elif array.ndim == 3 and isinstance(image, torch.Tensor) and array.shape[2] not in _CHANNEL_COUNTS:
+        array = array.transpose(1, 2, 0)
+    is_npy = image_format == "npy"
+    if array.ndim != 3 or not array.size or not (is_npy or array.shape[2] in _CHANNEL_COUNTS):
         raise ValueError(
             f"its image is {describe(image)}. An image is HW, HWC or CHW with 1, 3 or 4 channels: put "
-            "other arrays in a field of their own"
+            'other arrays in a field of their own, or keep more bands with image_format="npy"'
         )
-    if array.dtype != np.uint8 and array.dtype.kind not in "fb":
-        raise ValueError(f"its image is {describe(image)}. Convert it to uint8 or to floats")
+    if array.dtype != np.uint8 and array.dtype.kind not in ("fbiu" if is_npy else "fb"):
+        raise ValueError(
+            f"its image is {describe(image)}. Convert it to uint8 or to floats, or keep its values with "
+            'image_format="npy"'
+        )
     return np.ascontiguousarray(array * np.uint8(255) if array.dtype == bool else array)
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16, and float32 holds each such value exactly."""
+    """Returns a tensor as an array. NumPy has no bfloat16, and float32 holds each such value exactly."""
     plain = tensor.as_subclass(torch.Tensor)
     return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy(force=True)
 
 
 def encoded(image: Image.Image | np.ndarray, image_format: str, quality: int) -> tuple[str, bytes]:
-    """The member's suffix and its bytes."""
+    """Returns the member's suffix and its bytes."""
     if image_format == "npy":
         return "npy", npy_bytes(image if isinstance(image, np.ndarray) else formats.rgb_pixels(image.copy()))
     if isinstance(image, np.ndarray):
@@ -75,10 +81,19 @@ def _levels(floats: np.ndarray, image_format: str) -> np.ndarray:
     return (floats.astype(np.float32) * 255).round().clip(0, 255).astype(np.uint8)
 
 
-def as_it_was(picture: EncodedImage) -> tuple[str, bytes]:
-    """The source's own bytes. A format that shards do not hold, such as TIFF, becomes PNG, with no loss."""
-    data = picture.data
+def as_it_was(file: EncodedImage) -> tuple[str, bytes] | None:
+    """Returns an image that the function left alone, with no loss, or None where options have changed it.
+
+    That is the source's own bytes. A format that shards do not hold, such as TIFF, becomes PNG or .npy.
+    """
+    data, options = file.data, file.options
+    if options.mode == "gray" or options.value_range or options.decoder:
+        return None
     for suffix, magic in (("jpg", jpeg.MAGIC), ("png", b"\x89PNG"), ("npy", formats.NPY_MAGIC)):
         if data.startswith(magic):
             return suffix, data
-    return ("webp", data) if data[8:12] == b"WEBP" else encoded(plain_image(picture.upright()), "png", 100)
+    if data[8:12] == b"WEBP":
+        return "webp", data
+    image = file.upright()
+    lossless = "png" if isinstance(image, Image.Image) else "npy"
+    return encoded(plain_image(image, lossless), lossless, 100)

@@ -22,18 +22,25 @@ _BOOKKEEPING = ("__doc__", "__module__", "__firstlineno__", "__slotnames__", "__
 
 
 def source_fingerprint(indexes: list[Index]) -> str:
+    """Returns a digest of the files, labels and splits. Begun jobs hold it, so it must never change."""
     digest = hashlib.sha256()
     for index in indexes:
         labels = index.labels
         arrays = [labels.offsets, labels.corners, labels.labels] if isinstance(labels, Boxes) else [labels]
-        digest.update(ascii((index.split, index.classes, index.fingerprint)).encode())
+        # The first release had no names for the entries of a vector.
+        classes = () if isinstance(labels, np.ndarray) and labels.ndim > 1 else index.classes
+        if index.masks is not None:
+            arrays += [index.masks.objects.versions, np.frombuffer(index.masks.objects.keys.text, np.uint8)]
+        if isinstance(labels, Boxes) and labels.outlines is not None:
+            digest.update(function_fingerprint(labels.outlines.tolist()).encode())
+        digest.update(ascii((index.split, classes, index.fingerprint)).encode())
         for array in (index.objects.versions, *arrays):
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]
 
 
 def function_fingerprint(function: Any) -> str:
-    """Of its code and of all that it uses: variables, other functions, a model's weights.
+    """Returns a digest of a function's code and of all that it uses, such as variables or a model's weights.
 
     A pickle will not do, since it holds the cell's file name, line numbers and the order of sets.
     """
@@ -41,6 +48,8 @@ def function_fingerprint(function: Any) -> str:
 
 
 class _Digests:
+    """Digests any value, and each object only once, so that cycles end."""
+
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, bytes]] = {}  # with each value, so that its id stays its own
 
@@ -111,11 +120,8 @@ def _function_contents(function: FunctionType) -> list[Any]:
         with suppress(ValueError):  # a variable that is not assigned yet
             closure.append(cell.cell_contents)
     if not _is_users(function.__globals__.get("__name__")):
-        return [
-            function.__module__,
-            function.__qualname__,
-            closure,
-        ]  # a decorator's holds the user's function
+        # A decorator's closure holds the user's function.
+        return [function.__module__, function.__qualname__, closure]
     used = {
         name: function.__globals__[name]
         for name in _names_in(function.__code__) & function.__globals__.keys()
@@ -124,7 +130,7 @@ def _function_contents(function: FunctionType) -> list[Any]:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """The global names that it reads. `co_names` has attributes too, as `image` in `sample.image`."""
+    """Returns the global names that code reads. `co_names` has attributes too, as in `sample.image`."""
     names = {
         each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
     }
@@ -132,7 +138,7 @@ def _names_in(code: CodeType) -> set[str]:
 
 
 def _is_users(module_name: str | None) -> bool:
-    """As against Python's own and installed packages, which go by their names."""
+    """Tells whether a module is the user's. Python's own and installed packages go by their names."""
     module = sys.modules.get(module_name or "")
     if module is None or module_name == "__main__":
         return True

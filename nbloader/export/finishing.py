@@ -1,4 +1,4 @@
-"""From the receipts of all tasks to the index and the manifest."""
+"""Writes the index and the manifest from the receipts of all tasks."""
 
 import json
 from collections.abc import Iterator
@@ -8,24 +8,23 @@ from itertools import groupby
 import numpy as np
 
 from nbloader.errors import warn
-from nbloader.export.destination import FAILURES, Destination
-from nbloader.export.receipts import Receipt
-from nbloader.export.values import BOXES, CLASS, Agreement
+from nbloader.export.destination import FAILURES, JobDestination
+from nbloader.export.receipts import OutputSchema, TaskReceipt
+from nbloader.export.values import BOXES, CLASS
 from nbloader.formatting import counted
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import UNLABELLED, Index
 from nbloader.sources.labelled import BACKGROUND
-from nbloader.sources.shards.manifest import MANIFEST, Manifest, Part
-from nbloader.sources.shards.places import Places
-from nbloader.storage.packed import PackedStrings
+from nbloader.sources.shards.manifest import MANIFEST, Manifest, ManifestEntry, SampleTable
+from nbloader.storage.listing import PackedStrings
 
 SAMPLES_AN_INDEX_FILE = 1_000_000
 
-Done = list[tuple[Receipt, Places]]
+FinishedTasks = list[tuple[TaskReceipt, SampleTable]]
 
 
 def finish(
-    destination: Destination, done: Done, agreement: Agreement, source: Index
+    destination: JobDestination, done: FinishedTasks, schema: OutputSchema, source: Index
 ) -> tuple[Manifest, dict[str, str]]:
     """Writes the index, and last the manifest. Returns that and the failures."""
     done = sorted(done, key=lambda each: each[0].task)
@@ -34,11 +33,11 @@ def finish(
     destination.require_arrived(shards)
 
     done = [each for each in done if len(each[1])]
-    classes = _classes(done, agreement.kinds.get("label"), source)
+    classes = _classes(done, schema.kinds.get("label"), source)
     index = []
-    for number, (split, places) in enumerate(_index_files(_settled(done, classes))):
-        data = places.encoded()
-        index.append(Part(f"index-{number:05}.npz", len(data), len(places), split))
+    for number, (split, table) in enumerate(_index_files(_renumbered(done, classes))):
+        data = table.encoded()
+        index.append(ManifestEntry(f"index-{number:05}.npz", len(data), len(table), split))
         store.write(index[-1].name, data)
 
     failures = {key: reason for receipt in receipts for key, reason in receipt.failures.items()}
@@ -47,44 +46,47 @@ def finish(
     counts = {name: sum(getattr(receipt, name) for receipt in receipts) for name in ("read", "dropped")}
     has_ids = isinstance(source.labels, Boxes) and tuple(classes) == source.classes
     file_ids = list(source.labels.file_ids) if has_ids else []  # type: ignore[union-attr]
-    manifest = Manifest(classes, agreement.kinds, shards, index, counts | {"failed": len(failures)}, file_ids)
+    manifest = Manifest(classes, schema.kinds, shards, index, counts | {"failed": len(failures)}, file_ids)
     store.write(MANIFEST, manifest.encoded())
     destination.sweep(manifest)
     return manifest, failures
 
 
-def _classes(done: Done, kind: str | None, source: Index) -> list[str]:
-    """The source's classes hold, unless the function gave only names, and new ones among them."""
+def _classes(done: FinishedTasks, kind: str | None, source: Index) -> list[str]:
+    """Returns the source's classes, unless the function gave only names, and new ones among them."""
+    is_vector = isinstance(source.labels, np.ndarray) and source.labels.ndim > 1
     if kind not in (CLASS, BOXES):
-        return []
-    inherited = list(source.classes) if isinstance(source.labels, Boxes) == (kind == BOXES) else []
+        widths = {np.shape(table.labels)[1:] for _, table in done}  # type: ignore[arg-type]
+        return list(source.classes) if is_vector and widths == {(len(source.classes),)} else []
+    is_same_kind = isinstance(source.labels, Boxes) == (kind == BOXES) and not is_vector
+    inherited = list(source.classes) if is_same_kind else []
     labels = (each.labels.labels if isinstance(each.labels, Boxes) else each.labels for _, each in done)
     largest = max((int(each.max(initial=UNLABELLED)) for each in labels), default=UNLABELLED)
     names = {name for receipt, _ in done for name in receipt.names}
     if largest < 0 and names.difference(inherited):
         return sorted(names)
     if largest < 0 and not names and kind == CLASS:
-        return []
+        return list(source.masks.classes) if source.masks else []
     classes = inherited or [BACKGROUND] * (kind == BOXES)
     taken = set(classes)  # a class folder may be named with a number
     classes += [str(n) + "'" * (str(n) in taken) for n in range(len(classes), largest + 1)]
     return classes + sorted(names.difference(classes))
 
 
-def _settled(done: Done, classes: list[str]) -> Iterator[tuple[str | None, Places]]:
-    """Each task's split and places, with the shard numbers, labels and keys of the whole data set."""
+def _renumbered(done: FinishedTasks, classes: list[str]) -> Iterator[tuple[str | None, SampleTable]]:
+    """Yields each task's split and table, with the shard numbers, labels and keys of the whole data set."""
     numbers = {name: number for number, name in enumerate(classes)}
     distinct = _DistinctKeys() if any(receipt.chose_keys for receipt, _ in done) else None
     before = 0
-    for receipt, places in done:
-        labels = places.labels
+    for receipt, table in done:
+        labels = table.labels
         if receipt.names and isinstance(labels, np.ndarray):
             named = np.array([numbers[name] for name in receipt.names], np.int64)
             labels = np.where(labels < UNLABELLED, named[np.maximum(-2 - labels, 0)], labels)
-        keys = PackedStrings.of(map(distinct, places.keys)) if distinct else places.keys
+        keys = PackedStrings.of(map(distinct, table.keys)) if distinct else table.keys
         yield (
             receipt.shards[0].split,
-            replace(places, keys=keys, shards=places.shards + before, labels=labels),
+            replace(table, keys=keys, shards=table.shards + before, labels=labels),
         )
         before += len(receipt.shards)
     if distinct and distinct.repeated:
@@ -95,6 +97,8 @@ def _settled(done: Done, classes: list[str]) -> Iterator[tuple[str | None, Place
 
 
 class _DistinctKeys:
+    """Gives a key that has come before a number, so that all keys differ."""
+
     def __init__(self) -> None:
         self._uses: dict[str, int] = {}
         self.repeated, self.example = 0, ""
@@ -110,14 +114,14 @@ class _DistinctKeys:
         return own
 
 
-def _index_files(parts: Iterator[tuple[str | None, Places]]) -> Iterator[tuple[str | None, Places]]:
+def _index_files(parts: Iterator[tuple[str | None, SampleTable]]) -> Iterator[tuple[str | None, SampleTable]]:
     for split, group in groupby(parts, lambda part: part[0]):
         held, count = [], 0
-        for _, places in group:
-            held.append(places)
-            count += len(places)
+        for _, table in group:
+            held.append(table)
+            count += len(table)
             if count >= SAMPLES_AN_INDEX_FILE:
-                yield split, Places.join(held)
+                yield split, SampleTable.join(held)
                 held, count = [], 0
         if held:
-            yield split, Places.join(held)
+            yield split, SampleTable.join(held)

@@ -59,11 +59,16 @@ class DestinationLock:
             raise self._taken(_name_of(number))
         self._number = number
         self._renewing = ThreadPool("lock", 1).submit(self._renew)
-        for key in abandoned:
-            self._store.delete(key)
+        self.delete_abandoned()
         # A job that came between the listing and now may have taken another number.
         if others := [key for key in self._list_keys() if LOCK.fullmatch(key) and key != _name_of(number)]:
             raise self._taken(others[0])
+
+    def delete_abandoned(self) -> None:
+        while self._abandoned:
+            ref = self._abandoned.pop()
+            if self._store.stat(ref.key) == ref:
+                self._store.delete(ref.key)
 
     def require_held(self, *, look: bool = False) -> None:
         """Raises where another job has taken over. Without `look` it goes by the last renewal."""

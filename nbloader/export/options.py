@@ -1,17 +1,17 @@
-"""The options of a job: its own, and those of a loader that say which samples to read."""
+"""The options of a job: its own, and those of a loader that choose, label or decode samples."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbloader.errors import OptionError, did_you_mean
 from nbloader.options import kinds, spec
-from nbloader.options.spec import LoaderSpec, Option
+from nbloader.options.spec import LoaderSpec, Option, Source
 
 IMAGE_FORMATS = ("jpeg", "png", "webp", "npy")
 _LARGEST_SHARD = 5 * 10**9  # what S3 takes in one request
 
+_SOURCE_GROUPS = ("Data", "Tables", "Masks and depth", "S3")
 _OWN = [
     ("engine", "local", kinds.Choice(("local", "ray")), "This machine's cores (local), or Ray Data (ray)."),
     ("image_format", "jpeg", kinds.Choice(IMAGE_FORMATS), "How changed images are stored."),
@@ -24,17 +24,29 @@ _OWN = [
 _REWORDED = {
     "on_error": "What to do where a file does not decode or the function raises.",
     "num_workers": "How many processes run the function. 0 runs it in this one.",
+    "cache_dir": "The folder for the indexes of tars, and for unpacked .tar.gz and Parquet files.",
+    "refresh": "A job always lists anew, so it needs no refresh.",
+}
+#: Options that say how a loader serves samples, with what to do in their place.
+_REFUSED = {
+    "views": "Return a list of dicts from the function, or give views to nbloader.load.",
+    "sampling": "A job reads each sample once. Give sampling to nbloader.load.",
+    "coco_targets": "Give it to nbloader.load, on the written data set.",
 }
 _BORROWED = [
-    replace(option, help=_REWORDED[name], group="Job") if name in _REWORDED else option
+    replace(option, help=_REWORDED[name], group="S3" if name == "refresh" else "Job")
+    if name in _REWORDED
+    else option
     for name, option in spec.OPTIONS.items()
-    if option.group in ("Data", "S3") or name in _REWORDED
+    if name in _REWORDED or (option.group in _SOURCE_GROUPS and name not in _REFUSED)
 ]
 OPTIONS = {each.name: each for each in [*(Option(*own, "Job", common=True) for own in _OWN), *_BORROWED]}
 
 
 @dataclass(frozen=True)
-class Settings:
+class JobOptions:
+    """Holds the options that only a job has."""
+
     engine: str
     image_format: str
     quality: int
@@ -44,30 +56,30 @@ class Settings:
     overwrite: bool
 
 
-def checked_options(
-    source: str | os.PathLike[str], options: Mapping[str, Any]
-) -> tuple[LoaderSpec, Settings]:
+def checked_options(source: Source, options: Mapping[str, Any]) -> tuple[LoaderSpec, JobOptions]:
+    """Returns the options with which the source is read, and the job's own."""
     for name in options:
         if name in spec.OPTIONS and name not in OPTIONS:
-            raise OptionError(
-                f"{name} is an option of a loader, and changes nothing that is written. Give it to "
-                "nbloader.load, or do that work in the function."
-            )
+            fix = _REFUSED.get(name, "Give it to nbloader.load, or do that work in the function.")
+            raise OptionError(f"{name} is an option of a loader, and changes nothing that is written. {fix}")
         if name not in OPTIONS:
             raise OptionError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
     own = {
         name: default if options.get(name) is None else kind.checked(name, options[name])
         for name, default, kind, _ in _OWN
     }
-    settings = Settings(**own)  # type: ignore[arg-type]
-    if settings.quality > 100:
-        raise OptionError(f"quality must be from 1 to 100, not {settings.quality}.")
-    if options.get("quality") is not None and settings.image_format in ("png", "npy"):
-        raise OptionError(f"{settings.image_format} loses nothing, so it has no quality. Leave quality out.")
-    if settings.shard_size > _LARGEST_SHARD:
+    job_options = JobOptions(**own)  # type: ignore[arg-type]
+    if job_options.quality > 100:
+        raise OptionError(f"quality must be from 1 to 100, not {job_options.quality}.")
+    if options.get("quality") is not None and job_options.image_format in ("png", "npy"):
+        raise OptionError(
+            f"{job_options.image_format} loses nothing, so it has no quality. Leave quality out."
+        )
+    if job_options.shard_size > _LARGEST_SHARD:
         raise OptionError("shard_size must be at most 5GB. A shard is built in memory and sent in one piece.")
     borrowed = {name: value for name, value in options.items() if name not in own}
-    source_spec = LoaderSpec.of(source, borrowed | {"cache": "off"})  # each object is read once
-    if settings.engine == "ray" and source_spec.num_workers == 0:
+    # Each object is read once, so a cache is of no use. A saved listing would hide what was uploaded since.
+    source_spec = LoaderSpec.of(source, borrowed).replace(cache="off", refresh=True, transform="none")
+    if job_options.engine == "ray" and source_spec.num_workers == 0:
         raise OptionError('num_workers=0 runs the function in this process, so it needs engine="local".')
-    return source_spec, settings
+    return source_spec, job_options

@@ -1,4 +1,4 @@
-"""One sample through the user's function, and what it returns made ready to store."""
+"""Runs the user's function on one sample, and makes what it returns ready to store."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -11,22 +11,27 @@ import torch
 from PIL import Image
 
 from nbloader.decode.forms import describe, size_of
-from nbloader.decode.image import EncodedImage
+from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import TransformError, did_you_mean
 from nbloader.export.encoding import as_it_was, encoded, plain_image
-from nbloader.export.options import Settings
-from nbloader.export.values import BOXES, flattened, kind_of_field, plain_field, plain_label
+from nbloader.export.options import JobOptions
+from nbloader.export.values import BOXES, flattened, kind_of_field, plain_field, plain_label, plain_mask
 from nbloader.loader.pipeline import Pipeline
+from nbloader.options.spec import FIELDS
 from nbloader.randomness import mix, seed_globals
+from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import Index
 from nbloader.sources.shards.records import record
+from nbloader.sources.shards.written import OUTLINES
 from nbloader.transforms.failures import UserCodeError
 
 Function = Callable[[dict[str, Any]], Any]
 
 
-class Output(NamedTuple):
+class EncodedOutput(NamedTuple):
+    """Holds one output of the function as it is stored."""
+
     key: str
     label: Any  # plain JSON
     kinds: dict[str, str | None]  # of its label and its fields
@@ -35,49 +40,82 @@ class Output(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Input:
-    index: Index
-    row: int
-    picture: EncodedImage
+class SourceSample:
+    """Holds the fetched files of one sample. Each call gives new values, as the function may change them."""
+
+    pipeline: Pipeline
+    fetched: Sample
 
     @property
     def key(self) -> str:
-        return self.index.key(self.row)
+        return self.fetched.key
+
+    @property
+    def file(self) -> EncodedImage:
+        if self.fetched.error:
+            raise self.fetched.error
+        assert self.fetched.files
+        return self.fetched.files["image"]  # type: ignore[no-any-return]
+
+    @property
+    def has_mask(self) -> bool:
+        return self.pipeline.index.masks is not None
+
+    def values(self) -> dict[str, Any]:
+        """Returns the dict that the function gets."""
+        index, row = self.pipeline.index, self.fetched.row
+        values = {**self.file.fields, **{name: _plain(each[row]) for name, each in index.columns.items()}}
+        values = {name: value for name, value in values.items() if name not in FIELDS}
+        values |= {"image": self.file.upright(), "key": self.key, "label": self.label()}
+        if isinstance(values["label"], dict) and "masks" in values["label"]:
+            values.pop(OUTLINES, None)
+        return values | {"mask": self.mask()} if self.has_mask else values
 
     def label(self) -> Any:
-        """A new one at each call, since the function may change its own."""
-        if not isinstance(self.index.labels, Boxes):
-            label = self.index.labels[self.row]
+        labels = self.pipeline.index.labels
+        if not isinstance(labels, Boxes):
+            label = labels[self.fetched.row]
             return torch.tensor(label) if label.ndim else label.item()
-        # Only boxes need torchvision, which would double the time that a worker takes to start.
-        from nbloader.transforms.targets import tracked
+        # Only boxes and masks need torchvision, which would double the time that a worker takes to start.
+        from torchvision import tv_tensors
 
-        target = self.index.labels.target(self.row, self.picture)
-        return target | {"boxes": tracked(target["boxes"], self.picture.size)}
+        target = self.pipeline.make_one(self.fetched).fields["label"]
+        target["boxes"] = tv_tensors.BoundingBoxes(
+            target["boxes"], format="XYXY", canvas_size=self.file.size[::-1]
+        )
+        return target | {"masks": tv_tensors.Mask(target["masks"])} if "masks" in target else target
+
+    def mask(self) -> torch.Tensor:
+        from torchvision import tv_tensors
+
+        return tv_tensors.Mask(self.pipeline.make_one(self.fetched).fields["mask"].to(torch.int64, copy=True))
 
 
-def inputs(index: Index) -> Iterator[Input]:
-    with closing(Pipeline(index).fetched(range(len(index)), private=True)) as samples:
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def source_samples(index: Index, decoding: DecodeOptions) -> Iterator[SourceSample]:
+    pipeline = Pipeline(index, decoding)
+    with closing(pipeline.fetched(range(len(index)), private=True)) as samples:
         for sample in samples:
-            if sample.files is None:
-                raise sample.error or AssertionError
-            yield Input(index, sample.row, sample.files["image"])
+            yield SourceSample(pipeline, sample)
 
 
-def outputs_of(function: Function, source: Input, number: int, settings: Settings) -> list[Output]:
-    """`number` is the sample's place in the whole source. A DecodeError or a UserCodeError may be skipped."""
-    key = source.key
-    given = {"image": source.picture.upright(), "key": key, "label": source.label()}
-    sample = {**source.picture.fields, **given}
+def outputs_of(
+    function: Function, source: SourceSample, number: int, options: JobOptions
+) -> list[EncodedOutput]:
+    """Runs the function on the sample of this number. A DecodeError or a UserCodeError may be skipped."""
+    key, given = source.key, source.values()
     digest = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=8).digest()
-    seed_globals(mix(settings.seed, int.from_bytes(digest, "little")))
-    made = _Maker(source, given["image"], given["label"], settings)
+    seed_globals(mix(options.seed, int.from_bytes(digest, "little")))
+    encoder = _OutputEncoder(source, given["image"], given["label"], options)
     outputs = []
     # Each is stored as it comes: a generator may go on to change what it has yielded.
-    for place, values in _returned(function, sample, key):
+    for place, values in _returned(function, given, key):
         name = f"{number:09}" if place is None else f"{number:09}-{place}"
         try:
-            outputs.append(made.output(values, name, key if place is None else f"{key}#{place}"))
+            outputs.append(encoder.output(values, name, key if place is None else f"{key}#{place}"))
         except (ValueError, TypeError) as error:
             raise TransformError(f"The output for {key!r} cannot be stored: {error}.") from None
     return outputs
@@ -90,37 +128,43 @@ def _returned(function: Function, sample: dict[str, Any], key: str) -> Iterator[
             yield from ((place, each) for place, each in enumerate(returned) if each is not None)
         elif returned is not None:
             yield None, returned
+    except MemoryError:  # This is the machine's fault and not the sample's, so it is never skipped.
+        raise
     except (Exception, SystemExit) as error:
         raise UserCodeError.of(f"The function failed on {key!r}:", error) from None
 
 
-class _Maker:
-    """Makes one sample's outputs, knowing which objects the function was given."""
+class _OutputEncoder:
+    """Encodes one sample's outputs, knowing which objects the function was given."""
 
-    def __init__(self, source: Input, image: Any, label: Any, settings: Settings) -> None:
-        self._source, self._image, self._settings = source, image, settings
+    def __init__(self, source: SourceSample, image: Any, label: Any, options: JobOptions) -> None:
+        self._source, self._image, self._options = source, image, options
         self._boxes = label["boxes"] if isinstance(label, dict) else None
+        self._has_outlines = isinstance(label, dict) and "masks" in label
 
-    def output(self, values: Any, name: str, key: str) -> Output:
+    def output(self, values: Any, name: str, key: str) -> EncodedOutput:
         if not isinstance(values, Mapping):
             raise ValueError(
                 f'the function returned {describe(values)}. Return a dict such as {{"image": image}}, a list '
                 "of dicts, or None"
             )
-        values = dict(values)
+        values, source = dict(values), self._source
+        mask = values.pop("mask", ...) if source.has_mask else None
         if "image" not in values:
             _require_no_stray_image(values)
         suffix, image, size = self._stored_image(values.pop("image", self._image))
+        if mask is not None:
+            values["mask"] = plain_mask(source.mask() if mask is ... else mask, size)
         given_label = values.pop("label") if "label" in values else self._sources_label(size)
         label, label_kind = plain_label(given_label)
         if label_kind == BOXES:
-            self._require_moved(given_label["boxes"], size)
+            self._require_moved(given_label, size)
             values["label"] = {at: each for at, each in given_label.items() if at not in label}
 
-        own_key = values.pop("key", self._source.key)
+        own_key = values.pop("key", source.key)
         if not isinstance(own_key, str) or not own_key:
             raise ValueError(f"its key is {own_key!r:.60}. Give a string, or leave the key out")
-        chose_key = own_key != self._source.key
+        chose_key = own_key != source.key
         key = own_key if chose_key else key
 
         fields: dict[str, Any] = {}
@@ -130,30 +174,41 @@ class _Maker:
                 raise ValueError(f"the name {field!r} is used {taken}. Give that field another name")
             fields[field] = plain_field(field, value)
         kinds = {"label": label_kind, **{field: kind_of_field(value) for field, value in fields.items()}}
-        return Output(key, label, kinds, record(name, suffix, image, key, label, fields), chose_key)
+        masks = ("mask", OUTLINES) if source.has_mask or self._has_outlines else ()
+        return EncodedOutput(
+            key, label, kinds, record(name, suffix, image, key, label, fields, masks), chose_key
+        )
 
     def _stored_image(self, image: Any) -> tuple[str, bytes, tuple[int, int] | None]:
-        picture, plain = self._source.picture, plain_image(image)
-        size = size_of(plain)
+        file, options = self._source.file, self._options
         # It may have been changed in place, as thumbnail() and ImageDraw do.
-        if image is self._image and size == picture.size and _are_equal(image, picture.upright()):
-            return *as_it_was(picture), size
-        return *encoded(plain, self._settings.image_format, self._settings.quality), size
+        if image is self._image and _are_equal(image, file.upright()) and (stored := as_it_was(file)):
+            return *stored, file.size
+        plain = plain_image(image, options.image_format)
+        size = plain.shape[1::-1] if isinstance(plain, np.ndarray) else size_of(plain)
+        return *encoded(plain, options.image_format, options.quality), size
 
     def _sources_label(self, size: tuple[int, int] | None) -> Any:
-        if self._boxes is not None and size != self._source.picture.size:
+        if self._boxes is not None and size != self._source.file.size:
             raise self._stale_boxes(size)
         return self._source.label()
 
-    def _require_moved(self, boxes: Any, size: tuple[int, int] | None) -> None:
-        is_passed_on = len(boxes) and boxes is self._boxes and size != self._source.picture.size
+    def _require_moved(self, label: Mapping[str, Any], size: Any) -> None:
+        boxes = label["boxes"]
+        is_passed_on = len(boxes) and boxes is self._boxes and size != self._source.file.size
         if is_passed_on and _are_equal(boxes, self._source.label()["boxes"]):
             raise self._stale_boxes(size)
+        shape = (len(boxes), *size[::-1])
+        if self._has_outlines and "masks" in label and tuple(np.shape(label["masks"])) != shape:
+            raise ValueError(
+                f"its label's masks are {describe(label['masks'])}, and its boxes and image need the shape "
+                f"{shape}. Cut and choose the masks as the boxes are"
+            )
 
     def _stale_boxes(self, size: Any) -> ValueError:
         return ValueError(
             "its image went from {}×{} to {}×{}, so the source's boxes no longer fit. ".format(
-                *self._source.picture.size, *size
+                *self._source.file.size, *size
             )
             + 'Give it a "label" of its own, with the boxes moved, or cloned if they stay where they are'
         )
@@ -161,12 +216,12 @@ class _Maker:
 
 def _are_equal(first: Any, second: Any) -> bool:
     if isinstance(first, Image.Image):
-        return first.mode == second.mode and first.tobytes() == second.tobytes()
+        return (first.mode, first.size) == (second.mode, second.size) and first.tobytes() == second.tobytes()
     return np.array_equal(first, second, equal_nan=True)
 
 
 def _require_no_stray_image(values: dict[Any, Any]) -> None:
-    """An output without an image keeps its source's, which would hide a misspelt name."""
+    """Refuses pixels under another name. An output with no image keeps its source's, which hides that."""
     for name, value in values.items():
         is_pixels = getattr(value, "ndim", 0) >= 2 and did_you_mean(str(name), ["image", "img"])
         if is_pixels or isinstance(value, Image.Image):

@@ -1,4 +1,4 @@
-"""What transform_dataset returns. It draws itself."""
+"""Defines what transform_dataset returns, which draws itself."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbloader.errors import NbloaderError
-from nbloader.export.trial import Findings, Tried
+from nbloader.export.trial import TrialResult, TrialSample
 from nbloader.formatting import byte_size, counted, printable
 from nbloader.options.spec import OPTIONS, LoaderSpec
 from nbloader.reports import markup, tiles
@@ -22,7 +22,7 @@ _SHOWN_INPUTS = 8
 
 
 class TransformResult(ABC):
-    """After a dry run, the counts, `bytes` and `seconds` are estimates for the whole job."""
+    """Tells what a job did. After a dry run, the counts, `bytes` and `seconds` are estimates for the job."""
 
     dest: str
     read: int  # samples of the source, of which some are `dropped` or `failed`
@@ -33,16 +33,18 @@ class TransformResult(ABC):
     bytes: int
     seconds: float
 
-    def __init__(self, dest: str, indexes: list[Index], kinds: dict[str, str | None]) -> None:
+    def __init__(
+        self, dest: str, indexes: list[Index], notes: list[Note], kinds: dict[str, str | None]
+    ) -> None:
         self.dest = dest
         self.read = sum(map(len, indexes))
         self.fields = ("image", "label", *(name for name in kinds if name != "label"))
-        self._source_notes = list({note.text: note for index in indexes for note in index.notes}.values())
+        self._source_notes = notes
 
     @property
     @abstractmethod
     def preview(self) -> Preview | None:
-        """None where there is nothing to show."""
+        """Shows some of the outputs. It is None where there is nothing to show."""
 
     @abstractmethod
     def _heading(self) -> str: ...
@@ -51,7 +53,7 @@ class TransformResult(ABC):
     def _facts(self) -> dict[str, str]: ...
 
     def _notes(self) -> list[Note]:
-        notes = [note for note in self._source_notes if note.warning]
+        notes = list(self._source_notes)
         if self.failures:
             reasons = [f"{key}: {reason}" for key, reason in self.failures.items()]
             text = f"Skipped {counted(len(reasons), 'sample')} that failed. result.failures lists them."
@@ -77,19 +79,22 @@ class TransformResult(ABC):
         return str(markup.panel(*parts))
 
 
-class Written(TransformResult):
+class JobResult(TransformResult):
+    """Tells what a job has written."""
+
     def __init__(
         self,
         spec: LoaderSpec,
         dest: str,
         indexes: list[Index],
+        notes: list[Note],
         manifest: Manifest,
         failures: dict[str, str],
         *,
         kept: int,
         seconds: float,
     ) -> None:
-        super().__init__(dest, indexes, manifest.fields)
+        super().__init__(dest, indexes, notes, manifest.fields)
         self.written = sum(shard.samples for shard in manifest.shards)
         self.dropped, self.failed, self.failures = manifest.counts["dropped"], len(failures), failures
         self.bytes = sum(shard.bytes for shard in manifest.shards)
@@ -100,6 +105,9 @@ class Written(TransformResult):
         access = {name: getattr(spec, name) for name, option in OPTIONS.items() if option.group == "S3"}
         split = manifest.index[0].split if manifest.index else None
         self._options: dict[str, Any] = access | {"anonymous": False, "split": split, "cache": "off"}
+        self._options["mode"] = spec.mode
+        if "mask" in manifest.fields:
+            self._options["fields"] = ("image", "mask")
 
     @cached_property
     def preview(self) -> Preview | None:
@@ -122,10 +130,14 @@ class Written(TransformResult):
         return facts | {"Fields": ", ".join(self.fields), "Time": time}
 
 
-class DryRun(TransformResult):
-    def __init__(self, dest: str, indexes: list[Index], findings: Findings, workers: int) -> None:
-        super().__init__(dest, indexes, findings.agreement.kinds)
-        self._tried, self._workers, self._classes = findings.tried, workers, indexes[0].classes
+class DryRunResult(TransformResult):
+    """Tells what a job would write, from a few samples."""
+
+    def __init__(
+        self, dest: str, indexes: list[Index], notes: list[Note], trial: TrialResult, workers: int
+    ) -> None:
+        super().__init__(dest, indexes, notes, trial.schema.kinds)
+        self._tried, self._workers, self._classes = trial.tried, workers, indexes[0].classes
         scale = self.read / len(self._tried)
         self.failures = {each.key: each.failure for each in self._tried if each.failure}
         self.failed = round(len(self.failures) * scale)
@@ -137,7 +149,7 @@ class DryRun(TransformResult):
 
     @cached_property
     def preview(self) -> Preview | None:
-        """Each input beside its outputs."""
+        """Shows each input beside its outputs."""
         groups = sorted((each for each in self._tried if each.shown), key=lambda each: not each.outputs)
         groups = groups[:_SHOWN_INPUTS]
         if not groups:
@@ -161,9 +173,9 @@ class DryRun(TransformResult):
         }
 
 
-def _group(tried: Tried, width: int, names: LegibleNames) -> list[tiles.Tile]:
+def _group(tried: TrialSample, width: int, names: LegibleNames) -> list[tiles.Tile]:
     group: list[tiles.Tile] = []
-    for pixels, label, size in tried.shown:
+    for pixels, label, size, _ in tried.shown:
         tile = labelled_tile(pixels, label, names, tiles.SIDE)
         side = "→" if group else "in:"
         group.append(tile._replace(title=f"{side} {size[0]}×{size[1]} {tile.title}".strip()))

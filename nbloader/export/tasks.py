@@ -1,4 +1,4 @@
-"""The one function for a shard, which both engines run: a stretch of the source, from reading to writing."""
+"""Defines the task that both engines run: it reads a stretch of the source, and writes its shards."""
 
 import math
 import traceback
@@ -9,46 +9,47 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nbloader.decode.image import DecodeOptions
 from nbloader.errors import DecodeError, NbloaderError, TransformError
-from nbloader.export.options import Settings
-from nbloader.export.outputs import Function, Output, inputs, outputs_of
-from nbloader.export.receipts import Receipt, receipt_name
-from nbloader.export.values import Agreement
+from nbloader.export.options import JobOptions
+from nbloader.export.outputs import EncodedOutput, Function, outputs_of, source_samples
+from nbloader.export.receipts import OutputSchema, TaskReceipt, receipt_name
+from nbloader.options.spec import FIELDS
 from nbloader.sources.index import Index
-from nbloader.sources.shards.manifest import Part
-from nbloader.sources.shards.places import Places
+from nbloader.sources.shards.manifest import ManifestEntry, SampleTable
 from nbloader.sources.shards.records import END_OF_SHARD
-from nbloader.storage.packed import PackedStrings
+from nbloader.storage.listing import PackedStrings
 from nbloader.storage.store import Store
 from nbloader.transforms.failures import UserCodeError
 
 MOST_SAMPLES_A_TASK = 4096
 SKIPPABLE = (DecodeError, UserCodeError)
 
-#: Is told the position of each sample that is begun, so that a crash can be put down to it.
-Entering = Callable[[int], object]
+#: This is told the position of each sample that is begun, so that a crash can be put down to it.
+NotePosition = Callable[[int], object]
 
 
-class Order(Protocol):
-    """What an engine hands to a worker."""
+class WorkItem(Protocol):
+    """Is what a runner hands to a worker: a task, or the trial."""
 
     def key_at(self, position: int) -> str: ...
 
-    def run(self, work: "Work", entering: Entering) -> Any: ...
+    def run(self, context: "JobContext", note_position: NotePosition) -> Any: ...
 
 
 @dataclass(frozen=True)
-class Work:
-    """What all the tasks of a job share. It goes to each worker once."""
+class JobContext:
+    """Holds what all the tasks of a job share. It goes to each worker once."""
 
     function: Function
     destination: Store
-    settings: Settings
+    options: JobOptions
+    decoding: DecodeOptions
     skips: bool
 
-    def __call__(self, order: Order, entering: Entering = lambda position: None) -> Any:
+    def __call__(self, item: WorkItem, note_position: NotePosition = lambda position: None) -> Any:
         try:
-            return order.run(self, entering)
+            return item.run(self, note_position)
         except NbloaderError:
             raise
         except Exception:  # not every exception survives the way back from a worker
@@ -56,55 +57,62 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Task:
+class ShardTask:
+    """Transforms some neighbouring samples of one split."""
+
     number: int
     first: int  # the place of its first sample in the whole source
     index: Index
-    agreement: Agreement  # as far as the trial has shown it
+    schema: OutputSchema  # as far as the trial has shown it
 
     def key_at(self, position: int) -> str:
         return self.index.key(position)
 
-    def run(self, work: Work, entering: Entering) -> bytes:
+    def run(self, context: JobContext, note_position: NotePosition) -> bytes:
         """Returns its receipt. Names and bytes depend on the task alone, so it is safe to run it twice."""
-        receipt = Receipt(self.number, read=len(self.index), agreement=deepcopy(self.agreement))
-        writer = _ShardWriter(work, receipt, self.index.split)
-        for source in inputs(self.index):
-            entering(source.row)
+        receipt = TaskReceipt(self.number, read=len(self.index), schema=deepcopy(self.schema))
+        writer = _ShardWriter(context, receipt, self.index.split)
+        for source in source_samples(self.index, context.decoding):
+            note_position(source.fetched.row)
             try:
-                outputs = outputs_of(work.function, source, self.first + source.row, work.settings)
+                outputs = outputs_of(
+                    context.function, source, self.first + source.fetched.row, context.options
+                )
             except SKIPPABLE as error:
-                if not work.skips:
+                if not context.skips:
                     raise
                 receipt.failures[source.key] = reason_of(error)
                 continue
             receipt.dropped += not outputs
             for output in outputs:
                 writer.add(output)
-        entering(-1)
+        note_position(-1)
         data = receipt.encoded(writer.close())
-        work.destination.write(receipt_name(self.number), data)
+        context.destination.write(receipt_name(self.number), data)
         return data
 
 
 def reason_of(error: NbloaderError) -> str:
-    return (error.args[-1] if isinstance(error, UserCodeError) else str(error).partition(". Mend")[0])[:500]
+    """Returns why a sample failed, without the advice or the traceback."""
+    return str(error.cause if isinstance(error, DecodeError) else error.args[-1])[:500]
 
 
 class _ShardWriter:
-    def __init__(self, work: Work, receipt: Receipt, split: str | None) -> None:
-        self._work, self._receipt, self._split = work, receipt, split
+    """Collects a task's outputs, and writes a shard whenever one is full."""
+
+    def __init__(self, context: JobContext, receipt: TaskReceipt, split: str | None) -> None:
+        self._context, self._receipt, self._split = context, receipt, split
         self._records: list[bytes] = []
         self._size = 0
         self._keys: list[str] = []
         self._labels: list[Any] = []
         self._spans: list[tuple[int, int, int]] = []
 
-    def add(self, output: Output) -> None:
-        self._receipt.agreement.admit(output.kinds, dict.fromkeys(output.kinds, output.key))
+    def add(self, output: EncodedOutput) -> None:
+        self._receipt.schema.add(output.kinds, dict.fromkeys(output.kinds, output.key))
         self._receipt.chose_keys |= output.chose_key
         size = len(output.record)
-        if self._size + size + len(END_OF_SHARD) > self._work.settings.shard_size:
+        if self._size + size + len(END_OF_SHARD) > self._context.options.shard_size:
             self._write()
         self._spans.append((len(self._receipt.shards), self._size, size))
         self._keys.append(output.key)
@@ -112,11 +120,11 @@ class _ShardWriter:
         self._records.append(output.record)
         self._size += size
 
-    def close(self) -> Places:
+    def close(self) -> SampleTable:
         self._write()
         shards, starts, sizes = np.array(self._spans, np.int64).reshape(-1, 3).T.copy()
         labels = self._receipt.packed_labels(self._labels)
-        return Places(PackedStrings.of(self._keys), shards.astype(np.int32), starts, sizes, labels)
+        return SampleTable(PackedStrings.of(self._keys), shards.astype(np.int32), starts, sizes, labels)
 
     def _write(self) -> None:
         if self._records:
@@ -124,12 +132,12 @@ class _ShardWriter:
             name = f"{self._split or 'shard'}-{self._receipt.task:06}-{len(shards):03}.tar"
             data = b"".join([*self._records, END_OF_SHARD])
             self._records, self._size = [], 0
-            self._work.destination.write(name, data)
-            shards.append(Part(name, len(data), count, self._split))
+            self._context.destination.write(name, data)
+            shards.append(ManifestEntry(name, len(data), count, self._split))
 
 
 def samples_a_task(total: int, workers: int) -> int:
-    """Both the tasks' length and their number grow with the data: few small shards, and no idle core."""
+    """Returns a task's length. It and the tasks' number both grow, for few small shards and no idle core."""
     return min(math.ceil(2 * math.sqrt(total)), math.ceil(total / workers), MOST_SAMPLES_A_TASK)
 
 
@@ -137,18 +145,24 @@ def task_count(indexes: list[Index], length: int) -> int:
     return sum(math.ceil(len(index) / length) for index in indexes)
 
 
-def tasks(indexes: list[Index], length: int, done: set[int], agreement: Agreement) -> Iterator[Task]:
-    """Those that are not done. None spans two splits."""
+def tasks(indexes: list[Index], length: int, done: set[int], schema: OutputSchema) -> Iterator[ShardTask]:
+    """Yields the tasks that are not done. None spans two splits."""
     number = before = 0
     for index in indexes:
         for start in range(0, len(index), length):
             if number not in done:
                 rows = np.arange(start, min(start + length, len(index)))
-                yield Task(number, before + start, portable(index, rows), agreement)
+                yield ShardTask(number, before + start, portable(index, rows), schema)
             number += 1
         before += len(index)
 
 
 def portable(index: Index, rows: np.ndarray) -> Index:
-    """Some samples, without what is long and of no use to a worker."""
-    return replace(index.take(rows), notes=(), classes=())
+    """Returns some samples, without what is long and of no use to a worker."""
+    # The function gets the fields that shards hold, and not the columns of a label table.
+    columns = {
+        name: index.columns[name][rows] for name in getattr(index, "own_columns", ()) if name not in FIELDS
+    }
+    taken = replace(index, columns={}).take(rows)
+    masks = taken.masks and replace(taken.masks, missing=())
+    return replace(taken, notes=(), classes=(), columns=columns, masks=masks)

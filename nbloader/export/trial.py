@@ -1,16 +1,18 @@
-"""The function on a few samples before the job, so that a mistake shows in seconds."""
+"""Tries the function on a few samples before the job, so that a mistake shows in seconds."""
 
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from nbloader.decode.image import EncodedImage
+from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import NbloaderError
-from nbloader.export.outputs import Input, Output, inputs, outputs_of
-from nbloader.export.tasks import SKIPPABLE, Entering, Work, portable, reason_of
-from nbloader.export.values import Agreement, plain_label
+from nbloader.export.outputs import EncodedOutput, SourceSample, outputs_of, source_samples
+from nbloader.export.receipts import OutputSchema
+from nbloader.export.tasks import SKIPPABLE, JobContext, NotePosition, portable, reason_of
+from nbloader.export.values import plain_label
 from nbloader.sources.index import Index
 from nbloader.sources.shards.records import split_record
 
@@ -20,34 +22,43 @@ _MOST_SHOWN = 7
 _THUMBNAIL_SIDE = 232
 
 
-class Shown(NamedTuple):
+class TrialThumbnail(NamedTuple):
+    """Shows one input or output of a dry run."""
+
     pixels: np.ndarray  # a thumbnail, HWC uint8
     label: Any  # plain JSON, with boxes in the thumbnail's pixels
     size: tuple[int, int]  # of the image itself
+    mask: np.ndarray | None  # at the thumbnail's size
 
 
-class Tried(NamedTuple):
+class TrialSample(NamedTuple):
+    """Records how the function did on one sample."""
+
     key: str
     seconds: float
     outputs: int
     bytes: int
     failure: str = ""
-    shown: tuple[Shown, ...] = ()  # in a dry run: the input, then the first of its outputs
+    shown: tuple[TrialThumbnail, ...] = ()  # in a dry run: the input, then the first of its outputs
 
 
 @dataclass
-class Findings:
-    tried: list[Tried] = field(default_factory=list)
-    agreement: Agreement = field(default_factory=Agreement)
+class TrialResult:
+    """Holds the samples that were tried, and the fields that came out."""
+
+    tried: list[TrialSample] = field(default_factory=list)
+    schema: OutputSchema = field(default_factory=OutputSchema)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Runs the function on a few samples, and writes nothing."""
+
     samples: list[Index]  # of one sample each
 
     @classmethod
     def of(cls, indexes: list[Index]) -> "Trial":
-        """Spread over the whole source, the first few too, since sources are sorted by split and class."""
+        """Spreads even the first few over the whole source, since sources are sorted by split and class."""
         ends = np.cumsum([len(index) for index in indexes])
         count = min(int(ends[-1]), _MOST)
         places = np.linspace(0, ends[-1] - 1, count).round().astype(np.int64)
@@ -60,42 +71,51 @@ class Trial:
     def key_at(self, position: int) -> str:
         return self.samples[position].key(0)
 
-    def run(self, work: Work, entering: Entering) -> Findings:
-        findings, errors = Findings(), list[NbloaderError]()
+    def run(self, context: JobContext, note_position: NotePosition) -> TrialResult:
+        result, errors = TrialResult(), list[NbloaderError]()
         for position, index in enumerate(self.samples):
-            entering(position)
-            (source,) = inputs(index)
+            note_position(position)
+            (source,) = source_samples(index, context.decoding)
             began = time.perf_counter()  # a job reads ahead, so it does not wait for each read as this does
             try:
-                outputs = outputs_of(work.function, source, position, work.settings)
+                outputs = outputs_of(context.function, source, position, context.options)
             except SKIPPABLE as error:
-                if not work.skips:
+                if not context.skips:
                     raise
                 errors.append(error)
-                findings.tried.append(Tried(source.key, time.perf_counter() - began, 0, 0, reason_of(error)))
+                result.tried.append(
+                    TrialSample(source.key, time.perf_counter() - began, 0, 0, reason_of(error))
+                )
                 continue
             seconds, size = time.perf_counter() - began, sum(len(output.record) for output in outputs)
-            shown = _shown(source, outputs) if work.settings.dry_run else ()
-            findings.tried.append(Tried(source.key, seconds, len(outputs), size, shown=shown))
+            shown = _shown(source, outputs) if context.options.dry_run else ()
+            result.tried.append(TrialSample(source.key, seconds, len(outputs), size, shown=shown))
             for output in outputs:
-                findings.agreement.admit(output.kinds, dict.fromkeys(output.kinds, output.key))
-            is_late = sum(each.seconds for each in findings.tried) > _PATIENCE_SECONDS
-            if is_late or (position + 1 >= _ENOUGH and findings.agreement.kinds):
+                result.schema.add(output.kinds, dict.fromkeys(output.kinds, output.key))
+            is_late = sum(each.seconds for each in result.tried) > _PATIENCE_SECONDS
+            if is_late or (position + 1 >= _ENOUGH and result.schema.kinds):
                 break
         if len(errors) == len(self.samples):  # that is a mistake, and skipping would hide it for hours
             raise errors[0]
-        return findings
+        return result
 
 
-def _shown(source: Input, outputs: list[Output]) -> tuple[Shown, ...]:
-    pictures = [(source.picture, plain_label(source.label())[0])] + [
-        (EncodedImage(output.key, split_record(output.record)[0]), output.label)
-        for output in outputs[:_MOST_SHOWN]
-    ]
-    shown = []
-    for picture, label in pictures:
-        thumbnail = picture.thumbnail(_THUMBNAIL_SIDE)
-        if isinstance(label, dict):
-            label = label | {"boxes": np.array(label["boxes"]) * thumbnail.width / picture.size[0]}
-        shown.append(Shown(np.array(thumbnail), label, picture.size))
+def _shown(source: SourceSample, outputs: list[EncodedOutput]) -> tuple[TrialThumbnail, ...]:
+    decoding, mask = source.file.options, source.mask() if source.has_mask else None
+    shown = [_thumbnail(source.file, plain_label(source.label())[0], mask)]
+    for output in outputs[:_MOST_SHOWN]:
+        image, fields = split_record(output.record)
+        # Stored values are mapped and decoded already, but may have any number of bands.
+        file = EncodedImage(output.key, image, DecodeOptions(mode=decoding.mode))
+        shown.append(_thumbnail(file, output.label, fields.get("mask") if source.has_mask else None))
     return tuple(shown)
+
+
+def _thumbnail(file: EncodedImage, label: Any, mask: Any) -> TrialThumbnail:
+    thumbnail = file.thumbnail(_THUMBNAIL_SIDE)
+    if isinstance(label, dict):
+        label = label | {"boxes": np.array(label["boxes"]) * thumbnail.width / file.size[0]}
+    if mask is not None:
+        indices = Image.fromarray(mask.numpy().astype(np.int32))
+        mask = np.array(indices.resize(thumbnail.size, Image.Resampling.NEAREST))
+    return TrialThumbnail(np.array(thumbnail), label, file.size, mask)

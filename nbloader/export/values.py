@@ -1,7 +1,6 @@
-"""An output's label and fields in the forms that are stored. What has no such form raises ValueError."""
+"""Puts an output's label and fields in the forms that are stored. What has none raises ValueError."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 from PIL import Image
 
 from nbloader.decode.forms import describe
-from nbloader.errors import TransformError
 from nbloader.export.encoding import as_numpy
 from nbloader.sources.index import UNLABELLED
 from nbloader.sources.labelled import composed
@@ -30,7 +28,7 @@ def flattened(values: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str,
 
 
 def plain_field(name: str, value: Any, depth: int = 0) -> Any:
-    """Plain JSON, but for NumPy arrays and bfloat16 tensors."""
+    """Returns a field as plain JSON, except that NumPy arrays and bfloat16 tensors stay."""
     if isinstance(value, torch.Tensor):
         is_kept = value.dtype == torch.bfloat16
         return value.as_subclass(torch.Tensor).detach().cpu() if is_kept else as_numpy(value)
@@ -49,6 +47,23 @@ def plain_field(name: str, value: Any, depth: int = 0) -> Any:
     raise ValueError(f"its field {name!r} holds {describe(value)}. Give numbers, strings, arrays or lists")
 
 
+def plain_mask(mask: Any, size: tuple[int, int] | None) -> np.ndarray:
+    """Returns class indices as int64 of shape (H, W), for an image of this width and height."""
+    array = _numbers(mask)
+    array = array[0] if array is not None and array.ndim == 3 and len(array) == 1 else array
+    if array is None or array.ndim != 2 or (array.dtype.kind == "f" and (array % 1 != 0).any()):
+        raise ValueError(
+            f"its mask is {describe(mask)}. Give whole numbers of shape (H, W), and resize a mask by nearest "
+            "neighbour"
+        )
+    if array.shape[::-1] != size:
+        raise ValueError(
+            "its image is {}×{} and its mask {}×{}. ".format(*size or (), *array.shape[::-1])
+            + 'Give it a "mask" that is cut or resized as its image is'
+        )
+    return array.astype(np.int64, copy=False)
+
+
 def kind_of_field(value: Any) -> str | None:
     if value is None:
         return None
@@ -58,7 +73,7 @@ def kind_of_field(value: Any) -> str | None:
 
 
 def plain_label(label: Any) -> tuple[Any, str]:
-    """The label as plain JSON, and its kind."""
+    """Returns the label as plain JSON, and its kind."""
     if type(label) is int and UNLABELLED <= label < MOST_CLASSES:
         return label, CLASS
     if isinstance(label, Mapping):
@@ -105,31 +120,3 @@ def _numbers(value: Any) -> np.ndarray | None:
     except ValueError:  # lists of several lengths
         return None
     return array if array.dtype.kind in "biuf" else None
-
-
-@dataclass
-class Agreement:
-    """The fields that every output must have: the kind of each, and the output that first showed it."""
-
-    kinds: dict[str, str | None] = field(default_factory=dict)  # None while all its values were None
-    keys: dict[str, str] = field(default_factory=dict)
-
-    def admit(self, kinds: Mapping[str, str | None], keys: Mapping[str, str]) -> None:
-        if not self.kinds:
-            self.kinds, self.keys = dict(kinds), dict(keys)
-        if not kinds or kinds == self.kinds:
-            return
-        for name in sorted(kinds.keys() ^ self.kinds.keys()):
-            having, lacking = (keys, self.keys) if name in kinds else (self.keys, keys)
-            raise TransformError(
-                f"The outputs' fields disagree: {having[name]!r} has {name!r}, and {lacking['label']!r} does "
-                "not. Give every output the same fields, with None where a value is missing."
-            )
-        for name, kind in kinds.items():
-            if kind and self.kinds[name] is None:
-                self.kinds[name], self.keys[name] = kind, keys[name]
-            elif kind and kind != self.kinds[name]:
-                raise TransformError(
-                    f"The outputs' fields disagree: {name!r} is {self.kinds[name]} in {self.keys[name]!r}, "
-                    f"and {kind} in {keys[name]!r}. Give it the same kind of value in every output."
-                )

@@ -8,7 +8,7 @@ import pytest
 
 import nbloader
 from nbloader.errors import SourceError
-from tests.export.jobs import contents, examples, transform
+from tests.export.jobs import column, contents, examples, transform
 from tests.export.local_ray import offline_environment
 from tests.support.fault_proxy import FaultProxy
 from tests.support.kernel import Kernel
@@ -59,18 +59,39 @@ LINE = "result = %transform_dataset $source $dest --engine ray --num-workers 2 "
 
 def test_it_gives_what_the_local_engine_gives_and_no_image_passes_the_driver(on_ray, dest, expected):
     on_ray.run("""from nbloader.storage.s3.store import S3Store
-seen, fetch, write = [], S3Store.fetch, S3Store.write
-S3Store.fetch = lambda store, ref: seen.append(ref.key) or fetch(store, ref)
+seen, fetch, write = [], S3Store.reader, S3Store.write
+S3Store.reader = lambda store, ref: seen.append(ref.key) or fetch(store, ref)
 S3Store.write = lambda store, key, data: seen.append(key) or write(store, key, data)""")
-    on_ray.run(LINE + "--fn tile\nS3Store.fetch, S3Store.write = fetch, write")
+    on_ray.run(LINE + "--fn tile\nS3Store.reader, S3Store.write = fetch, write")
     assert contents(dest) == expected
-    assert on_ray.value("seen") == ["nbloader-job.json", "index-00000.npz", "nbloader-manifest.json"]
+    seen = [key for key in on_ray.value("seen") if "lock" not in key]
+    assert seen == ["nbloader-job.json", "index-00000.npz", "nbloader-manifest.json"]
     assert on_ray.value("(result.read, result.written, result.dropped, ray.is_initialized())") == (
         30,
         54,
         3,
         True,
     )
+
+
+def test_tasks_declare_their_memory(on_ray, dest):
+    on_ray.run(
+        "declared = lambda sample: {'memory': ray.get_runtime_context().get_assigned_resources()['memory']}"
+    )
+    on_ray.run(LINE + "--fn declared --limit 2 --shard-size 50MB")
+    assert column(dest, "memory") == [500 * 10**6] * 2
+
+
+def test_ray_client_is_refused_before_the_source_is_listed(on_ray):
+    line = "%transform_dataset /no/such/source /no/such/dest --fn tile --engine ray"
+    on_ray.run("from unittest.mock import patch")
+    connected = "patch.object(type(ray.util.client.ray), 'is_connected', lambda self: True)"
+    named = (
+        "patch.dict(os.environ, RAY_ADDRESS='ray://127.0.0.1:9'), patch.object(ray, 'is_initialized', bool)"
+    )
+    for patches in (connected, named):
+        error = on_ray.attempt(f"with {patches}:\n    {line}").error
+        assert (error["ename"], "ray job submit" in error["evalue"]) == ("OptionError", True)
 
 
 def test_a_killed_worker_and_failing_uploads_lose_and_double_nothing(on_ray, dest, expected, s3, tmp_path):
@@ -110,9 +131,9 @@ def test_a_function_that_raises_shows_its_key_and_line(on_ray, dest):
 def test_a_function_that_always_crashes_ends_the_job(on_ray, dest):
     if not on_ray.value("'ray_remote_args' in str(__import__('inspect').signature(ray.data.Dataset.map))"):
         pytest.skip("this Ray Data tries a task without end")
-    on_ray.run("from nbloader.export import on_ray\nretries, on_ray._RETRIES = on_ray._RETRIES, 1")
+    on_ray.run("from nbloader.export import ray_runner as r\nretries, r._RETRIES = r._RETRIES, 1")
     error = on_ray.attempt(LINE + "--fn {lambda sample: os._exit(3)}").error
-    on_ray.run("on_ray._RETRIES = retries")
+    on_ray.run("r._RETRIES = retries")
     assert (error["ename"], "only what is missing" in error["evalue"]) == ("TransformError", True)
 
 

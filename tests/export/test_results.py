@@ -62,10 +62,11 @@ def test_the_table_of_flags_is_current():
     assert table(magic) in PAGE.read_text(encoding="utf-8")
 
 
-def test_the_pages_examples_run(pets, tmp_path):
-    variables = {"source": pets, "dest": tmp_path}
+@pytest.mark.parametrize("in_s3", [False, True])
+def test_the_pages_examples_run(pets, tmp_path, s3, in_s3):
+    variables = {"source": pets, "dest": f"s3://{s3.new_bucket()}/out" if in_s3 else tmp_path}
     for example in examples():
-        if "ray" not in example:  # test_ray.py runs that one
+        if "ray" not in example and "def tile" not in example:  # test_ray.py and test_sources.py run those
             exec(example.replace("shrink, dest", "shrink, dest, num_workers=0"), variables)
     assert next(iter(variables["loader"]))[2].tolist() == [96] * 30
     assert (variables["image"].size, variables["label"]) == ((96, 72), 0)

@@ -4,13 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import nbloader
 from nbloader.errors import ReadError, SourceError, StateError, TransformError
 from nbloader.export.fingerprints import function_fingerprint
 from nbloader.progress import reporting_to
+from tests.export.begun_sources import write_source
 from tests.export.jobs import contents, files_in, halve, transform
 from tests.support.fault_proxy import FaultProxy
 from tests.support.images import textured
@@ -115,6 +118,39 @@ def test_a_job_that_failed_may_go_on_by_skipping(pets, tmp_path):
     assert list(transform(pets, fn, tmp_path, on_error="skip").failures) == ["dog/0008.jpg"]
     with pytest.raises(StateError, match="on_error"):
         transform(pets, fn, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+@pytest.mark.parametrize(
+    ("name", "kept", "classes"), [("classes", 5, "cat dog"), ("splits", 6, "test_set training_set")]
+)
+def test_a_job_that_the_first_release_began_goes_on(tmp_path, name, kept, classes):
+    source = write_source(tmp_path / "in", name)
+    dest = shutil.copytree(Path(__file__).parent / "begun" / name, tmp_path / "out")
+    result = transform(source, dict, dest)
+    assert f"an earlier run had done {kept}" in repr(result)
+    assert result.classes == classes.split()
+    assert contents(dest) == contents(source)
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+@pytest.mark.parametrize(
+    ("option", "change"),
+    [
+        ({"mode": "gray"}, "mode"),
+        ({"value_range": (0, 200)}, "value_range"),
+        ({"decoder": Image.open}, "decoder"),
+        ({"exclude": "bird/0001.jpg"}, "the source"),
+        ({"relabel": {"bird/0001.jpg": "cat"}}, "the source"),
+        ({"folds": 3}, "the source"),
+    ],
+)
+def test_an_option_that_chooses_labels_or_decodes_is_part_of_the_job(pets, tmp_path, option, change):
+    for name, (first, second) in {"added": ({}, option), "removed": (option, {})}.items():
+        interrupted(pets, dict, tmp_path / name, **first)
+        with pytest.raises(StateError, match=f"{change}.* has changed"):
+            transform(pets, dict, tmp_path / name, **second)
+        assert "an earlier run had done" in repr(transform(pets, dict, tmp_path / name, **first))
 
 
 def test_failing_uploads_lose_and_double_nothing(pets, whole, s3):

@@ -15,8 +15,8 @@ _FUNCTION = Option("fn", None, kinds.Function(), "The function, by its name or a
 def transform_dataset(call: Call) -> Any:
     """Runs a function over every sample, and writes a new data set that %load_dataset opens.
 
-    The function gets a dict with image (PIL), key and label. It returns a dict, a list of dicts, or None to
-    drop the sample. After an interrupt, the same line does only what is missing.
+    The function gets a dict with image (PIL), key, label and, with --masks, mask. It returns a dict, a list
+    of dicts, or None to drop the sample. After an interrupt, the same line does only what is missing.
 
     Examples:
       %transform_dataset s3://bucket/raw s3://bucket/small --fn shrink --dry-run
@@ -29,4 +29,6 @@ def transform_dataset(call: Call) -> Any:
     if (function := options.pop("fn", None)) is None:
         raise OptionError("--fn is missing: %transform_dataset SOURCE DEST --fn NAME")
     source, dest = call.arguments
-    return job.transform_dataset(source, function, dest, **options)
+    return job.run_job(
+        source, function, dest, options, on_warnings=lambda notes: None
+    )  # the result shows them

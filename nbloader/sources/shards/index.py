@@ -149,9 +149,8 @@ class FileFields(Mapping[str, Any]):
         except Image.UnidentifiedImageError:
             return data
         except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
-            failure = DecodeError(f"The field {name!r} of {self._url} does not decode: {error}. Mend it.")
-            failure.cause = f"its field {name!r} does not decode: {error}"
-            raise failure from None
+            message = f"The field {name!r} of {self._url} does not decode: {error}. Mend it."
+            raise DecodeError(message, f"its field {name!r} does not decode: {error}") from None
         if array.dtype.kind not in "biufc":
             return array.tolist()
         # Torch has few operations for wider unsigned integers.
@@ -162,7 +161,8 @@ class FileFields(Mapping[str, Any]):
         return name in self._positions
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._positions)
+        """Yields each file once, by its shortest name."""
+        return iter({position: name for name, position in self._positions.items()}.values())
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._files)

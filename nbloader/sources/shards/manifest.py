@@ -1,25 +1,36 @@
-"""The manifest: the file that makes a written data set whole, and says what it holds."""
+"""The manifest and the index files of a written data set, as docs/transforming.md gives their format.
 
+Version 1 must stay readable.
+"""
+
+import io
 import json
+import zipfile
 from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from nbloader.errors import SourceError
 from nbloader.options.spec import SPLITS
-from nbloader.storage.listing import Listing, ObjectRef
+from nbloader.sources.boxes import Boxes
+from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
 from nbloader.storage.store import Store
 
 FORMAT = "nbloader-shards"
 VERSION = 1
 MANIFEST = "nbloader-manifest.json"
-#: Written before anything else. Without a manifest beside it, the data set is unfinished.
+#: This file is written before any data. Without a manifest beside it, the data set is unfinished.
 JOB = "nbloader-job.json"
+#: A damaged .npz file raises one of these. Its own checksums show a flipped bit.
+UNREADABLE = (ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
-class Part:
-    """A shard, or a file of the index."""
+class ManifestEntry:
+    """Describes one shard, or one file of the index."""
 
     name: str
     bytes: int
@@ -29,10 +40,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Says what a written data set holds. It is written last, and so marks the data set as whole."""
+
     classes: list[str]
     fields: dict[str, str | None]  # the kind of each: of the label, and of all beyond image and key
-    shards: list[Part]
-    index: list[Part]
+    shards: list[ManifestEntry]
+    index: list[ManifestEntry]
     counts: dict[str, int]  # of the source's samples: read, dropped and failed
     file_ids: list[int | None]  # for boxes, the label file's own id of each class
 
@@ -41,7 +54,7 @@ class Manifest:
 
     @classmethod
     def read(cls, store: Store, ref: ObjectRef) -> "Manifest":
-        """Entries that it does not know are passed over, so that version 1 can gain some."""
+        """Reads a manifest. Entries that it does not know are passed over, so version 1 can gain some."""
         try:
             content = json.loads(store.read(ref))
             if content["format"] != FORMAT:
@@ -51,20 +64,78 @@ class Manifest:
                     f"{store.root} has format version {content['version']!r:.20}, and this nbloader reads "
                     f"{VERSION}. Upgrade nbloader."
                 )
-            shards, index = ([_part(each) for each in content[name]] for name in ("shards", "index"))
+            shards, index = ([_entry(each) for each in content[name]] for name in ("shards", "index"))
             classes, file_ids = list(map(str, content["classes"])), list(content["file_ids"])
             return cls(classes, dict(content["fields"]), shards, index, dict(content["counts"]), file_ids)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise damaged(store, f"{MANIFEST} cannot be understood ({error!r:.100})") from None
 
 
-def _part(content: dict[str, Any]) -> Part:
+def _entry(content: dict[str, Any]) -> ManifestEntry:
     if content["split"] not in (None, *SPLITS):
         raise ValueError(f"there is no split {content['split']}")
-    return Part(str(content["name"]), int(content["bytes"]), int(content["samples"]), content["split"])
+    return ManifestEntry(
+        str(content["name"]), int(content["bytes"]), int(content["samples"]), content["split"]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class SampleTable:
+    """Holds each sample's key, label and position in a shard. It is stored as .npz, with no pickle."""
+
+    keys: PackedStrings
+    shards: np.ndarray  # int32: a position in the list of shards
+    starts: np.ndarray  # int64: where the sample's first tar header starts
+    sizes: np.ndarray  # int64: of all its members, with their headers and padding
+    labels: np.ndarray | Boxes
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @classmethod
+    def join(cls, parts: Sequence["SampleTable"]) -> "SampleTable":
+        if len(parts) == 1:
+            return parts[0]
+        boxes = [part.labels for part in parts if isinstance(part.labels, Boxes)]
+        return cls(
+            PackedStrings.join([part.keys for part in parts]),
+            np.concatenate([part.shards for part in parts]),
+            np.concatenate([part.starts for part in parts]),
+            np.concatenate([part.sizes for part in parts]),
+            Boxes.join(boxes) if boxes else np.concatenate([np.asarray(part.labels) for part in parts]),
+        )
+
+    def encoded(self, **more: np.ndarray) -> bytes:
+        arrays = {"key_text": np.frombuffer(self.keys.text, np.uint8), "key_offsets": self.keys.offsets}
+        arrays |= {"shards": self.shards, "starts": self.starts, "sizes": self.sizes}
+        if isinstance(boxes := self.labels, Boxes):
+            arrays |= {"box_offsets": boxes.offsets, "boxes": boxes.corners, "box_labels": boxes.labels}
+        else:
+            arrays["labels"] = boxes
+        file = io.BytesIO()
+        np.savez(file, **arrays, **more)  # type: ignore[arg-type]
+        return file.getvalue()
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, np.ndarray]) -> "SampleTable":
+        keys = PackedStrings(arrays["key_text"].tobytes(), arrays["key_offsets"])
+        labels = (
+            Boxes(arrays["box_offsets"], arrays["boxes"], arrays["box_labels"])
+            if "boxes" in arrays
+            else arrays["labels"]
+        )
+        table = cls(keys, arrays["shards"], arrays["starts"], arrays["sizes"], labels)
+        if len({len(column) for column in vars(table).values()}) > 1:
+            raise ValueError("its arrays differ in length")
+        return table
+
+
+def arrays_in(data: bytes) -> Mapping[str, np.ndarray]:
+    return np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False)
 
 
 def listed(listing: Listing, key: str) -> ObjectRef | None:
+    """Looks a key up in a listing that is in order of key."""
     row = bisect_left(listing.keys, key)
     return listing.ref(row) if row < len(listing) and listing.keys[row] == key else None
 

@@ -17,8 +17,8 @@ from nbloader.sources.notes import some_of
 from nbloader.sources.shards.labelling import Labeller, shard_indexes
 from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
 from nbloader.sources.shards.parquet import parquet_contents
-from nbloader.sources.shards.reading import written_samples
 from nbloader.sources.shards.webdataset import archive_notes, webdataset_contents
+from nbloader.sources.shards.written import written_samples
 from nbloader.storage.archives.members import FAULTS, UNPACK, Storage, storage_of
 from nbloader.storage.archives.readers import for_each
 from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, TAR_SUFFIXES, ArchiveStore, archive_inside

@@ -1,10 +1,12 @@
-"""One sample in a shard: neighbouring tar members that share a name, of which the image is the first."""
+"""Writes and reads one sample of a written data set: tar members that share a name, the image first."""
 
 import io
 import json
 import re
 import tarfile
-from collections.abc import Iterator, Mapping
+import zipfile
+import zlib
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,19 @@ _BLANK_SUM = int(_BLANK[_CHECKSUM], 8) - sum(_BLANK[_SIZE])
 _LONGEST_FIELD_NAME = 60  # so that a member's name fits a plain header
 
 
-def record(name: str, suffix: str, image: bytes, key: str, label: Any, fields: Mapping[str, Any]) -> bytes:
-    """`label` is plain JSON. So is a field, except that it may hold NumPy arrays and bfloat16 tensors."""
+def record(
+    name: str,
+    suffix: str,
+    image: bytes,
+    key: str,
+    label: Any,
+    fields: Mapping[str, Any],
+    masks: Container[str] = (),
+) -> bytes:
+    """Returns a sample's members. The arrays of the fields that are named in `masks` are compressed.
+
+    `label` is plain JSON. So is a field, except that it may hold NumPy arrays and bfloat16 tensors.
+    """
     arrays: dict[str, bytes] = {}
     about: dict[str, Any] = {"key": key, "label": label, "fields": {}, "arrays": []}
 
@@ -34,9 +47,12 @@ def record(name: str, suffix: str, image: bytes, key: str, label: Any, fields: M
         if not isinstance(value, np.ndarray | torch.Tensor):
             return value
         stem = re.sub(r"[^a-z0-9]+", "_", "_".join(map(str, path)).lower())[:_LONGEST_FIELD_NAME]
-        member = f"{stem}-{len(arrays)}.npy" if f"{stem}.npy" in arrays else f"{stem}.npy"
-        arrays[member] = npy_bytes(value.float().numpy() if isinstance(value, torch.Tensor) else value)
-        about["arrays"].append({"path": path, "member": member, "bfloat16": isinstance(value, torch.Tensor)})
+        array = value.float().numpy() if isinstance(value, torch.Tensor) else value
+        kind = "npz" if path[0] in masks and array.dtype.kind in "iu" and array.size else "npy"
+        member = f"{stem}-{len(arrays)}.{kind}" if f"{stem}.{kind}" in arrays else f"{stem}.{kind}"
+        arrays[member] = _compressed_mask(array) if kind == "npz" else npy_bytes(array)
+        entry = {"path": path, "member": member, "bfloat16": isinstance(value, torch.Tensor)}
+        about["arrays"].append(entry | {"dtype": array.dtype.name} if kind == "npz" else entry)
         return None
 
     about["fields"] = without_arrays(fields, [])
@@ -52,8 +68,15 @@ def npy_bytes(array: np.ndarray) -> bytes:
     return file.getvalue()
 
 
+def _compressed_mask(mask: np.ndarray) -> bytes:
+    """Returns an .npz file. A mask of int64 would take fifty times the bytes of its JPEG."""
+    file, fits_a_byte = io.BytesIO(), 0 <= mask.min() <= mask.max() <= 255
+    np.savez_compressed(file, mask=mask.astype(np.uint8) if fits_a_byte else mask)
+    return file.getvalue()
+
+
 def _member(name: str, data: bytes) -> bytes:
-    """`tarfile` would take a twentieth of a resizing job's time for the same header."""
+    """Returns one member. `tarfile` would take a twentieth of a resizing job's time for the same header."""
     header, ascii_name, size = bytearray(_BLANK), name.encode("ascii"), b"%011o" % len(data)
     header[: len(ascii_name)], header[_SIZE] = ascii_name, size
     header[_CHECKSUM] = b"%06o" % (_BLANK_SUM + sum(ascii_name) + sum(size))
@@ -61,7 +84,7 @@ def _member(name: str, data: bytes) -> bytes:
 
 
 def _members(data: bytes) -> Iterator[tuple[str, bytes, int]]:
-    """Each member's ending, its content and where the next starts. `tarfile` takes ten times as long."""
+    """Yields each member's ending, its content and the next one's start, ten times as fast as `tarfile`."""
     at = 0
     while at < len(data):
         header = data[at : at + BLOCK]
@@ -81,7 +104,7 @@ def split_record(data: bytes) -> tuple[bytes, "StoredFields"]:
 
 
 class StoredFields(Mapping[str, Any]):
-    """Read when asked for: most loaders ask for none, and no epoch can change the next one's arrays."""
+    """Parses a field when it is asked for, so most loaders parse none, and each epoch gets its own arrays."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -96,7 +119,7 @@ class StoredFields(Mapping[str, Any]):
                 holder = fields
                 for step in path:
                     holder = holder[step]
-                value = torch.from_numpy(np.load(io.BytesIO(members[array["member"]]), allow_pickle=False))
+                value = torch.from_numpy(_loaded(members, array))
                 holder[last] = value.bfloat16() if array["bfloat16"] else value
         return fields[name]
 
@@ -111,4 +134,17 @@ class StoredFields(Mapping[str, Any]):
             members = {ending: content for ending, content, _ in _members(self._data)}
             return members, json.loads(members["json"])
         except (ValueError, KeyError) as error:
-            raise DecodeError(f"A sample's fields in a shard are damaged: {error}. Copy it again.") from None
+            raise _damaged(error) from None
+
+
+def _loaded(members: dict[str, bytes], entry: dict[str, Any]) -> np.ndarray:
+    try:
+        loaded = np.load(io.BytesIO(members[entry["member"]]), allow_pickle=False)
+        return np.asarray(loaded["mask"].astype(entry["dtype"]) if "dtype" in entry else loaded)
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> DecodeError:
+    message = f"A sample's fields in a shard are damaged: {error}. Copy it again."
+    return DecodeError(message, f"its fields are damaged: {error}")

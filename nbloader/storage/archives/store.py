@@ -157,11 +157,10 @@ class ArchiveStore(Store):
 
     def _unreadable(self, member: Member, cause: str, fix: str) -> DecodeError:
         """The fault is that member's alone, so it is the error that on_error="skip" covers."""
-        error = DecodeError(
-            f'{self.url(member.key)} cannot be read: {cause}. {fix} on_error="skip" leaves such images out.'
+        return DecodeError(
+            f'{self.url(member.key)} cannot be read: {cause}. {fix} on_error="skip" leaves such images out.',
+            cause,
         )
-        error.cause = cause
-        return error
 
     def write(self, key: str, data: bytes) -> NoReturn:
         raise ReadError(f"{self.archive_url} is an archive, which is never changed. Name a folder.")

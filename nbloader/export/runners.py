@@ -1,4 +1,4 @@
-"""What runs a job's orders. The local engines are here."""
+"""Runs a job's tasks on this machine: in this process, or in worker processes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from nbloader.errors import NbloaderError, TransformError
-from nbloader.export.tasks import Order, Work
+from nbloader.export.tasks import JobContext, WorkItem
 from nbloader.loader.worker_process import WorkerInit, packed
 from nbloader.loader.workers import Worker
 from nbloader.machine import available_memory, usable_cores
@@ -17,69 +17,75 @@ GO_ON = "Run the job again, and it does only what is missing."
 _WORKER_BYTES = 400 * 10**6  # an interpreter with torch
 
 
-class Engine(ABC):
-    workers: int  # how many orders it runs at once
+class TaskRunner(ABC):
+    """Runs a job's trial and its tasks. The option `engine` chooses one."""
+
+    workers: int  # how many items it runs at once
 
     @abstractmethod
-    def run(self, orders: Iterable[Order]) -> Iterator[Any]:
-        """Each order's reply as it comes. The first error is raised."""
+    def run(self, items: Iterable[WorkItem]) -> Iterator[Any]:
+        """Yields each item's reply as it comes, and raises the first error."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends all that it started, also in the middle of an order."""
+        """Ends all that it started, also in the middle of an item."""
 
 
-class InProcess(Engine):
+class InProcessRunner(TaskRunner):
+    """Runs the function in this process, where a debugger can reach it."""
+
     workers = 1
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
 
-    def run(self, orders: Iterable[Order]) -> Iterator[Any]:
-        for order in orders:
+    def run(self, items: Iterable[WorkItem]) -> Iterator[Any]:
+        for item in items:
             with seeded_globals(0), one_torch_thread():
-                reply = self._work(order)
+                reply = self._context(item)
             yield reply
 
 
-class Processes(Engine):
-    def __init__(self, work: Work, workers: int) -> None:
-        self.workers = workers
-        self._briefing = packed(WorkerInit.of(sendable(work)))
-        self._started = [Worker("nbloader.export.tasks") for _ in range(workers)]
-        self._askers = ThreadPool("transform", workers)
+class ProcessRunner(TaskRunner):
+    """Runs the function in worker processes."""
 
-    def run(self, orders: Iterable[Order]) -> Iterator[Any]:
-        waiting, idle = iter(orders), self._started[::-1]
+    def __init__(self, context: JobContext, workers: int) -> None:
+        self.workers = workers
+        self._init = packed(WorkerInit.of(sendable(context)))
+        self._started = [Worker("nbloader.export.tasks") for _ in range(workers)]
+        self._threads = ThreadPool("transform", workers)
+
+    def run(self, items: Iterable[WorkItem]) -> Iterator[Any]:
+        waiting, idle = iter(items), self._started[::-1]
         busy: dict[Future[Any], Worker] = {}
         while True:
-            while idle and (order := next(waiting, None)):
+            while idle and (item := next(waiting, None)):
                 worker = idle.pop()
-                busy[self._askers.submit(self._ask, worker, order)] = worker
+                busy[self._threads.submit(self._ask, worker, item)] = worker
             if not busy:
                 return
             for reply in wait(busy, POLL_SECONDS, FIRST_COMPLETED).done:
                 idle.append(busy.pop(reply))
                 yield reply.result()
 
-    def _ask(self, worker: Worker, order: Order) -> Any:
+    def _ask(self, worker: Worker, item: WorkItem) -> Any:
         try:
             if worker.init is None:
-                self._brief(worker)
-            return worker.ask(packed(order))
+                self._initialise(worker)
+            return worker.ask(packed(item))
         except (EOFError, OSError):
             how, position, traceback = worker.crash_report()
-            where = "" if position is None else f" while it had {order.key_at(position)!r}"
+            where = "" if position is None else f" while it had {item.key_at(position)!r}"
             hint = " That often means too little memory: lower num_workers." * how.endswith("SIGKILL")
             raise TransformError(
                 f"A worker process {how}{where}.{hint} {GO_ON}\n{traceback}".strip()
             ) from None
 
-    def _brief(self, worker: Worker) -> None:
+    def _initialise(self, worker: Worker) -> None:
         try:
-            worker.ask(self._briefing)
+            worker.ask(self._init)
         except NbloaderError as error:
             raise unsendable(str(error)) from None
-        worker.init = self._briefing
+        worker.init = self._init
 
     def close(self) -> None:
         for worker in self._started:
@@ -87,13 +93,18 @@ class Processes(Engine):
 
 
 def local_workers(shard_size: int) -> int:
-    """Every core, as far as memory goes: a worker holds a shard twice while it joins the records."""
-    return max(min(usable_cores(), available_memory() // (_WORKER_BYTES + 2 * shard_size)), 1)
+    """Returns a worker for every core, as far as memory goes."""
+    return max(min(usable_cores(), available_memory() // worker_memory(shard_size)), 1)
 
 
-def sendable(work: Work) -> bytes:
+def worker_memory(shard_size: int) -> int:
+    """Returns the bytes that a worker needs. It holds a shard twice while it joins the records."""
+    return _WORKER_BYTES + 2 * shard_size
+
+
+def sendable(context: JobContext) -> bytes:
     try:
-        return bytes(packed(work))
+        return bytes(packed(context))
     except Exception as error:
         raise unsendable(f"{type(error).__name__}: {error}") from None
 
