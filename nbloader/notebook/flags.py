@@ -12,7 +12,7 @@ from nbloader.options.spec import Option
 _TRUTHS = {"true": True, "false": False}
 
 
-def flag(name: str, default: Any, kind: kinds.Kind, help: str) -> Option:
+def flag(name: str, default: Any, kind: kinds.OptionKind, help: str) -> Option:
     """A flag of one magic's own, which is no option of a loader."""
     return Option(name, default, kind, help, group="Notebook", common=False)
 

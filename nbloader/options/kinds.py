@@ -17,7 +17,7 @@ from nbloader.errors import OptionError, did_you_mean
 
 
 @dataclass(frozen=True)
-class Kind:
+class OptionKind:
     words: tuple[str, ...] = ()  # the fixed words that it takes, for menus and "did you mean"
 
     @property
@@ -53,11 +53,11 @@ def is_data_frame(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
-class Choice(Kind):
+class Choice(OptionKind):
     pass
 
 
-class Switch(Kind):
+class Switch(OptionKind):
     expects = "True or False"
 
     def convert(self, value: Any) -> bool:
@@ -66,7 +66,7 @@ class Switch(Kind):
 
 
 @dataclass(frozen=True)
-class Whole(Kind):
+class Whole(OptionKind):
     least: int = 0
 
     @property
@@ -80,7 +80,7 @@ class Whole(Kind):
 
 
 @dataclass(frozen=True)
-class Number(Kind):
+class Number(OptionKind):
     above: float = 0
     below: float = math.inf
 
@@ -93,7 +93,7 @@ class Number(Kind):
         return float(value)
 
 
-class Text(Kind):
+class Text(OptionKind):
     expects = "text"
 
     def convert(self, value: Any) -> Any:
@@ -108,7 +108,7 @@ class Folder(Text):
         return super().convert(os.fspath(value))
 
 
-class Function(Kind):
+class Function(OptionKind):
     expects = "a function"
 
     def convert(self, value: Any) -> Any:
@@ -124,7 +124,7 @@ class Labels(Folder):
         return value if is_given_whole else super().convert(value)
 
 
-class Separator(Kind):
+class Separator(OptionKind):
     expects = 'the text between two tags, such as " " or "|"'
 
     def convert(self, value: Any) -> str:
@@ -186,7 +186,7 @@ class Masks(Folder):
         return value if value is True or callable(value) else super().convert(value)
 
 
-class MaskValues(Kind):
+class MaskValues(OptionKind):
     expects = "auto, binary, stored, or a dict from a stored value or an RGB colour to a class index"
 
     def convert(self, value: Any) -> dict[Any, int]:
@@ -200,7 +200,7 @@ class MaskValues(Kind):
         return operator.index(value)
 
 
-class Range(Kind):
+class Range(OptionKind):
     expects = "two numbers, the lower one first"
 
     def convert(self, value: Any) -> tuple[float, float]:
@@ -209,7 +209,7 @@ class Range(Kind):
         return float(low), float(high)
 
 
-class Views(Kind):
+class Views(OptionKind):
     expects = "a whole number of at least 1, or a list of transforms"
 
     def convert(self, value: Any) -> Any:
@@ -222,7 +222,7 @@ class Views(Kind):
         return value
 
 
-class Names(Kind):
+class Names(OptionKind):
     expects = "a list of different names"
 
     def convert(self, value: Any) -> Any:
@@ -239,7 +239,7 @@ class NameOrNames(Names):
         return value if isinstance(value, str) else super().convert(value)
 
 
-class Fields(Kind):
+class Fields(OptionKind):
     """The names are checked later, against the data: a written data set has fields of its own."""
 
     expects = "a field's name, a tuple of names, or a mapping from batch keys to names"
@@ -253,7 +253,7 @@ class Fields(Kind):
         return fields
 
 
-class Transform(Kind):
+class Transform(OptionKind):
     @property
     def expects(self) -> str:
         return f"a preset ({', '.join(self.words)}), a callable or a list of callables"
@@ -266,7 +266,7 @@ class Transform(Kind):
         return value
 
 
-class Normalization(Kind):
+class Normalization(OptionKind):
     expects = "imagenet, none or (mean, std), with one number each or one a band, and std above 0"
 
     def convert(self, value: Any) -> Any:
@@ -278,7 +278,7 @@ class Normalization(Kind):
         return tuple(mean.tolist()), tuple(std.tolist())
 
 
-class Dtype(Kind):
+class Dtype(OptionKind):
     def convert_word(self, word: str) -> torch.dtype:
         return getattr(torch, word)
 
@@ -289,7 +289,7 @@ class Dtype(Kind):
 
 
 @dataclass(frozen=True)
-class Device(Kind):
+class Device(OptionKind):
     words: tuple[str, ...] = ("auto", "cpu", "cuda", "mps")
     expects = "auto or a device such as cpu, cuda, cuda:1 or mps"
 
@@ -300,7 +300,7 @@ class Device(Kind):
             raise ValueError from error
 
 
-class ByteSize(Kind):
+class ByteSize(OptionKind):
     expects = "a number of bytes, or a size such as 500MB or 20GB"
 
     def convert(self, value: Any) -> int:

@@ -24,7 +24,7 @@ Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 class Option:
     name: str
     default: Any
-    kind: kinds.Kind
+    kind: kinds.OptionKind
     help: str
     group: str
     common: bool  # in view in the builder; the rest is folded away
@@ -37,7 +37,7 @@ class Option:
         return not kinds.is_data_frame(value) and value == self.default
 
 
-def _option(default: Any, kind: kinds.Kind, help: str, group: str, common: bool = False) -> Any:
+def _option(default: Any, kind: kinds.OptionKind, help: str, group: str, common: bool = False) -> Any:
     about = {"kind": kind, "help": help, "group": group, "common": common}
     return dataclasses.field(default=default, metadata=about)
 

@@ -1,4 +1,4 @@
-"""Slow work off the kernel's main thread. One job counts at a time, and a stale one shows nothing."""
+"""Runs slow work off the kernel's main thread. One job counts at a time, and a stale one shows nothing."""
 
 import threading
 import time
@@ -8,11 +8,72 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbloader.notebook.widgets.status import Status
-from nbloader.notebook.widgets.turns import Turns
 from nbloader.progress import reporting_to
 
 _QUIET_SECONDS = 0.4  # quicker work shows no progress, which would only flicker
-_REPORT_SECONDS = 0.1
+_POLL_SECONDS = 0.1
+#: A step that never returns must not keep every later cell from starting.
+_LONGEST_WAIT_OF_A_CELL = 10.0
+
+
+class CellLock:
+    """Keeps a widget's work and the notebook's cells from running at the same time.
+
+    The user's own steps draw from the global generators, which a thread can only borrow: it seeds them, and
+    puts them back afterwards. That would spoil the draws of a cell that runs meanwhile.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._changed = threading.Condition()
+        self._cells = int(shell.displayhook.exec_result is not None)  # running now; they can nest
+        self._borrowers = 0
+        self._hooks = {"pre_run_cell": self._cell_starts, "post_run_cell": self._cell_ends}
+        for event, hook in self._hooks.items():
+            shell.events.register(event, hook)
+
+    def close(self) -> None:
+        for event, hook in self._hooks.items():
+            self._shell.events.unregister(event, hook)
+
+    @contextmanager
+    def between_cells(self, while_waiting: Callable[[], object]) -> Iterator[None]:
+        """Holds the lock. `while_waiting` is called again and again while a cell runs, and may raise."""
+        while not self._borrow(patience=_POLL_SECONDS):
+            while_waiting()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._borrowers -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def cell_is_waiting(self) -> Iterator[None]:
+        """Lets the work run during a cell that does nothing but wait for it."""
+        with self._changed:
+            cells, self._cells = self._cells, 0
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            self._cells = cells
+
+    def _borrow(self, patience: float) -> bool:
+        with self._changed:
+            is_free = self._changed.wait_for(lambda: not self._cells, patience)
+            self._borrowers += is_free
+            return is_free
+
+    def _cell_starts(self, info: object) -> None:
+        with self._changed:
+            self._cells += 1
+            self._changed.wait_for(lambda: not self._borrowers, _LONGEST_WAIT_OF_A_CELL)
+
+    def _cell_ends(self, result: object) -> None:
+        with self._changed:
+            self._cells = max(self._cells - 1, 0)  # an empty cell ends without having started
+            self._changed.notify_all()
 
 
 class Cancelled(BaseException):
@@ -21,35 +82,37 @@ class Cancelled(BaseException):
 
 @dataclass(eq=False)
 class Job:
+    """One piece of a widget's work, with its progress."""
+
     doing: str
     work: Callable[["Job"], Any]  # on the thread; it touches no widget
     show: Callable[[Any], object]  # gets the result, unless the job has become stale
-    turns: Turns
+    cell_lock: CellLock
     done: int = 0
     total: int | None = None
     is_cancelled: bool = False
 
     def report(self, doing: str, done: int = 0, total: int | None = None) -> None:
-        """Also where a cancelled job stops."""
+        """Notes the progress. This is also where a cancelled job stops."""
         if self.is_cancelled:
             raise Cancelled
         self.doing, self.done, self.total = doing, done, total
 
     @contextmanager
     def between_cells(self) -> Iterator[None]:
-        """For work that borrows the global generators."""
+        """Waits until no cell runs, for work that borrows the global generators."""
         before = self.doing, self.done, self.total
-        with self.turns.between_cells(lambda: self.report("Waiting for the running cell to end")):
+        with self.cell_lock.between_cells(lambda: self.report("Waiting for the running cell to end")):
             self.report(*before)
             yield
 
 
 class Runner:
-    """Has a thread only while it has work. `lock` is held while a result or a failure is shown."""
+    """Runs jobs, on a thread that lives only while there is work. `lock` is held while one is shown."""
 
-    def __init__(self, status: Status, turns: Turns, lock: AbstractContextManager[Any]) -> None:
+    def __init__(self, status: Status, cell_lock: CellLock, lock: AbstractContextManager[Any]) -> None:
         self.on_failure: Callable[[], object] = lambda: None  # also after Cancel
-        self._status, self._turns, self._lock = status, turns, lock
+        self._status, self._cell_lock, self._lock = status, cell_lock, lock
         self._running: Job | None = None
         self._next: Job | None = None
         self._idle = threading.Event()
@@ -64,7 +127,7 @@ class Runner:
 
     def follow(self, doing: str, work: Callable[[Job], Any], show: Callable[[Any], object]) -> None:
         """Lets the job in hand end first, so that a slider in motion keeps giving pictures."""
-        job = Job(doing, work, show, self._turns)
+        job = Job(doing, work, show, self._cell_lock)
         with self._lock:
             if self._running:
                 self._next = job
@@ -89,7 +152,7 @@ class Runner:
             self._idle.set()
 
     def wait(self) -> None:
-        while not self._idle.wait(_REPORT_SECONDS):  # in short spells, so that it can be interrupted
+        while not self._idle.wait(_POLL_SECONDS):  # in short waits, so that it can be interrupted
             pass
 
     def _watch(self, job: Job) -> None:
@@ -98,7 +161,7 @@ class Runner:
         thread.start()
         watched, since = job, time.monotonic()
         while thread.is_alive() and not watched.is_cancelled:
-            thread.join(_REPORT_SECONDS)
+            thread.join(_POLL_SECONDS)
             with self._lock:
                 if self._running is not watched:
                     watched, since = self._running or watched, time.monotonic()

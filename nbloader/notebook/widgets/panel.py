@@ -1,34 +1,44 @@
-"""What the builder and the studio share: being opened once for a name, a still picture, and closing."""
+"""The base of every widget: it is open once for a name, leaves a still for saved notebooks, and closes."""
 
+import inspect
 import threading
 from collections.abc import Callable
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import DisplayHandle, display
 
 from nbloader.notebook.widgets import parts
-from nbloader.notebook.widgets.jobs import Runner
+from nbloader.notebook.widgets.jobs import CellLock, Runner
 from nbloader.notebook.widgets.status import Status
-from nbloader.notebook.widgets.turns import Turns
+from nbloader.reports import markup
 
-#: By kind and name.
+#: The widget's output would say "model not found" in a notebook that was opened again, so the still hides it.
+_HIDE_DEAD_WIDGET = markup.Html(
+    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbl-still):not(:has(.nbl)){display:none}</style>"
+)
+
+#: The open panels, by kind and name.
 open_panels: dict[tuple[str, str], "Panel"] = {}
 
 
 class Panel:
-    """Callbacks come on the kernel's threads and results on ours. All of them hold `lock`."""
+    """A whole widget. Callbacks come on the kernel's threads and results on ours, and all hold `lock`.
+
+    A click is lost if its button is disabled, replaced or moved between press and release, and the press
+    itself sends the text that was being typed. So buttons stay enabled, above whatever may change its height.
+    """
 
     def __init__(self, shell: Any, name: str) -> None:
         self.shell = shell
         self.lock = threading.RLock()
         self.status = Status()
-        self.turns = Turns(shell)
-        self.runner = Runner(self.status, self.turns, self.lock)
+        self.cell_lock = CellLock(shell)
+        self.runner = Runner(self.status, self.cell_lock, self.lock)
         self.root = parts.column(kind="nbl")
         self._key = type(self).__name__.lower(), name
-        self._still: dict[str, Any] = {"text/plain": ""}
+        self._still = self._still_of(markup.Html(), "")
         self._still_output: DisplayHandle | None = None
 
     def start(self) -> None:
@@ -36,7 +46,7 @@ class Panel:
         raise NotImplementedError
 
     def handler(self, action: Callable[..., object]) -> Callable[..., None]:
-        """The action as a callback, with its errors shown in the widget."""
+        """Returns the action as a callback, with its errors shown in the widget."""
 
         def run(*arguments: Any) -> None:
             with self.lock, self.status.showing_errors():
@@ -45,41 +55,53 @@ class Panel:
         return run
 
     def lay_out(self, *children: widgets.Widget) -> None:
-        rules = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-        self.root.children = [widgets.HTML(f"<style>{rules}</style>").add_class("nbl-style"), *children]
+        """Fills the widget. A `style.css` beside the subclass's module adds to the shared one."""
+        shared, own = Path(__file__).parent, Path(inspect.getfile(type(self))).parent
+        sheets = [folder / "style.css" for folder in dict.fromkeys([shared, own])]
+        rules = "".join(sheet.read_text(encoding="utf-8") for sheet in sheets if sheet.exists())
+        head = f"<style>{rules}</style>{parts.script((shared / 'page.js').read_text(encoding='utf-8'))}"
+        self.root.children = [widgets.HTML(head).add_class("nbl-style"), *children]
 
     def open(self) -> None:
         if earlier := open_panels.get(self._key):
             earlier.close()
         open_panels[self._key] = self
-        about = "nbloader's {} for {}. Run the cell to use it.".format(*self._key)
-        display(self.root._repr_mimebundle_() | {"text/plain": about}, raw=True)
+        display(self.root._repr_mimebundle_() | {"text/plain": self._about()}, raw=True)
         self.handler(self.start)()
         if not self._is_watched():
             self._await_first_picture()
         with self.lock:
             self._still_output = display(self._still, raw=True, display_id=True)
 
-    def set_still(self, png: bytes, about: str) -> None:
-        """What a saved notebook keeps. The style sheet hides it while the widget is alive."""
-        self._still = {"image/png": png, "text/plain": about}
+    def set_still(self, png: bytes | None, about: str, html: markup.Html | None = None) -> None:
+        """Sets what a saved notebook keeps: `html`, or else the picture. It is hidden while we are alive."""
+        self._still = self._still_of(html or (markup.picture(png) if png else markup.join(about)), about)
+        if png:
+            self._still["image/png"] = png
         if self._still_output:
             self._still_output.update(self._still, raw=True)
 
     def close(self) -> None:
         with self.lock:
             self.runner.abandon()
-            self.turns.close()
+            self.cell_lock.close()
             parts.close(self.root)
             open_panels.pop(self._key, None)
 
+    def _about(self) -> str:
+        return "nbloader's {} for {}. Run the cell to use it.".format(*self._key)
+
+    def _still_of(self, content: markup.Html, text: str) -> dict[str, Any]:
+        body = markup.join(_HIDE_DEAD_WIDGET, markup.block(markup.muted(self._about())), content)
+        return {"text/html": f'<div class="nbl-still">{body}</div>', "text/plain": text}
+
     def _is_watched(self) -> bool:
-        """nbconvert and papermill take no input, and drop what comes after the last cell has ended."""
+        """Tells a person from nbconvert or papermill, which drop what comes after the last cell has ended."""
         request = getattr(self.shell, "parent_header", None) or {}
         return bool(request.get("content", {}).get("allow_stdin"))
 
     def _await_first_picture(self) -> None:
-        with self.turns.cell_is_waiting():
+        with self.cell_lock.cell_is_waiting():
             try:
                 self.runner.wait()
             finally:

@@ -2,7 +2,8 @@
 
 import html as escaping
 import json
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets as widgets
@@ -17,7 +18,7 @@ def html(*kinds: str, content: str = "") -> widgets.HTML:
 
 
 def write(widget: widgets.HTML, content: str) -> None:
-    """Anything but `markup.Html` is shown as plain text."""
+    """Sets the widget's content. Anything but `markup.Html` is shown as plain text."""
     widget.value = markup.block(content) if content else ""
 
 
@@ -43,9 +44,38 @@ def show(*shown: widgets.DOMWidget, when: bool) -> None:
 
 
 def source_code(text: str) -> markup.Html:
-    """Text that one click selects."""
+    """Returns a block of code that one click selects."""
     lines = markup.Html("\n".join(markup.join(line) for line in text.split("\n")))
     return markup.Html(f'<pre class="nbl-code">{lines}</pre>')
+
+
+def on_enter(text: widgets.Text, action: Callable[[], object]) -> None:
+    """Calls the action when Enter is pressed in a text field, also where its text is unchanged."""
+    text.on_msg(lambda _, content, buffers: content.get("event") == "submit" and action())
+
+
+def script(javascript: str) -> markup.Html:
+    """Returns markup that runs the code in the page. A `<script>` in an HTML widget would not run."""
+    return markup.Html(f'<img hidden src="data:," onerror="{escaping.escape(javascript)}">')
+
+
+class NewCellButton:
+    """The button "Put in a new cell". Its `on_click` handler calls `insert` with the code.
+
+    The click goes through the kernel, behind whatever was typed before it, so the code is never stale.
+    """
+
+    def __init__(self) -> None:
+        self.button = button("Put in a new cell", "Add a cell below with this code")
+        self._script = html("nbl-style")
+        self.box = row(self.button, self._script)
+
+    def insert(self, code: str) -> None:
+        # A kernel can add a cell only in answer to running one, so this asks JupyterLab's own commands to.
+        commands = ["notebook:insert-cell-below", "notebook:replace-selection"]
+        arguments = json.dumps({"commands": commands, "args": {"text": code}})
+        self._script.value = script(f"window.nbloader.run('{uuid.uuid4().hex}', {json.dumps(arguments)})")
+        self._script.value = ""  # or each new view of the widget would add the cell again
 
 
 def new_cell_button(code: str) -> markup.Html:
@@ -62,7 +92,7 @@ def new_cell_button(code: str) -> markup.Html:
 
 
 def close(widget: widgets.Widget) -> None:
-    """Closing a box does not close its children, nor any widget its layout and style."""
+    """Closes a widget with its children, layouts and styles, which `Widget.close` leaves open."""
     for part in [
         *getattr(widget, "children", ()),
         getattr(widget, "layout", None),

@@ -13,6 +13,8 @@ from nbloader.reports import markup
 
 
 class Status:
+    """Shows one thing at a time, and keeps the error that it shows in `error`."""
+
     def __init__(self) -> None:
         self.error: BaseException | None = None
         self.cancel = parts.button("Cancel", "Stop this work")
@@ -34,7 +36,7 @@ class Status:
         self._set(markup.muted(f"{doing}…{count}"), is_busy=True)
 
     def fail(self, error: BaseException) -> None:
-        """The message is in view, and a traceback's indented lines are folded away."""
+        """Shows the error's message, with a traceback's indented lines folded away."""
         told = [str(error)] if isinstance(error, NbloaderError) else traceback.format_exception(error)
         lines = [line for part in [*told, *users_traceback(error)] for line in part.splitlines()]
         message = [markup.tag("div", line) for line in lines if not line.startswith((" ", "Traceback ("))]
@@ -45,7 +47,7 @@ class Status:
 
     @contextmanager
     def showing_errors(self) -> Iterator[None]:
-        """An exception in a widget's callback would vanish."""
+        """Shows any exception from the block, since one in a widget's callback would vanish."""
         try:
             yield
         except Exception as error:

@@ -40,7 +40,7 @@ class Browser:
     def __init__(self, panel: Panel, spec: Callable[[], LoaderSpec], choose: Callable[[str], None]) -> None:
         self.place = Place(BUCKETS)
         self.status = Status()
-        self.runner = Runner(self.status, panel.turns, panel.lock)
+        self.runner = Runner(self.status, panel.cell_lock, panel.lock)
         self._spec = spec
         self._next_cursor: str | None = None
         self._path, self._about = parts.html("nbl-grow"), parts.html("nbl-grow")

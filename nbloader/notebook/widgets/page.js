@@ -1,0 +1,33 @@
+// What core ipywidgets cannot say from Python. It runs once for a page, and the widgets work without it.
+if (!window.nbloader) {
+  const done = new Set();
+  window.nbloader = {
+    // Runs JupyterLab's commands, once for a token however many views the widget has.
+    run(token, args) {
+      if (done.has(token) || document.hidden) return;
+      done.add(token);
+      const link = document.body.appendChild(document.createElement("button"));
+      link.dataset.commandlinkerCommand = "apputils:run-all-enabled";
+      link.dataset.commandlinkerArgs = args;
+      link.click();
+      link.remove();
+    },
+  };
+
+  // In a list or a menu, letters and arrows are its own keys, and not the notebook's shortcuts.
+  document.addEventListener("focusin", ({ target }) => {
+    if (target.matches?.(".nbl select")) target.setAttribute("data-lm-suppress-shortcuts", "true");
+  }, true);
+
+  // In the folder list, a double click or Enter presses Open, and Backspace presses Up.
+  const press = (event, button) => {
+    const browser = event.target.closest?.(".nbl-browser select")?.closest(".nbl-browser");
+    if (!browser || !button) return;
+    event.preventDefault();
+    event.stopPropagation();
+    browser.querySelector(button).click();
+  };
+  document.addEventListener("dblclick", (event) => press(event, ".nbl-open"), true);
+  const buttons = { Enter: ".nbl-open", Backspace: ".nbl-up" };
+  document.addEventListener("keydown", (event) => press(event, buttons[event.key]), true);
+}
