@@ -42,12 +42,17 @@ class DepthSurvey:
         self._options = options
         self._files: list[_FileDepth] = []
 
-    def add(self, image: EncodedImage, name: str | None = None) -> bool:
+    def could_be_deep(self, image: EncodedImage) -> bool:
+        """Tells, without decoding, whether measuring an image could show anything."""
+        options = self._options
+        return options.decoder is not None or options.value_range is not None or not _is_plain(image.data)
+
+    def add(self, image: EncodedImage, name: str | None = None, stored: StoredImage | None = None) -> bool:
         """Measures an image, and tells whether it could be deep at all. A broken one is passed over."""
-        if self._options.decoder is None and self._options.value_range is None and _is_plain(image.data):
+        if not self.could_be_deep(image):
             return False
         try:
-            stored = image.read_stored()
+            stored = stored or image.read_stored()
         except DecodeError:
             return True
         pixels, is_whole = stored.array(), self._options.mode == "unchanged"
@@ -125,12 +130,12 @@ class DepthSurvey:
 
     def _on_values(self, files: list[_FileDepth]) -> Iterator[DepthFinding]:
         if sixteen := [file for file in files if file.about.dtype == np.uint16]:
-            high = int(_span(sixteen)[1])
-            bits = max(high.bit_length() + high.bit_length() % 2, 8)
-            if high and bits <= _MOST_DARK_BITS:
+            top = int(_span(sixteen)[1])
+            bits = max(top.bit_length() + top.bit_length() % 2, 8)
+            if top and bits <= _MOST_DARK_BITS:
                 text = (
-                    f"The sampled 16-bit images hold values up to only {high:,}, so they load as "
-                    f"{counted(round(high / 257) + 1, 'dark level')} of 256. Pass "
+                    f"The sampled 16-bit images hold values up to only {top:,}, so they load as "
+                    f"{counted(round(top / 257) + 1, 'dark level')} of 256. Pass "
                     f"value_range=(0, {2**bits - 1}) to keep every level."
                 )
                 yield DepthFinding(text, _names(sixteen))
@@ -158,10 +163,10 @@ class DepthSurvey:
 
 
 def _is_plain(data: bytes) -> bool:
-    """Tells from its first bytes whether a file has at most three bands of at most 8 bits."""
+    """Tells from its first bytes whether a file holds only grey or colour, in at most 8 bits."""
     if data.startswith(formats.PNG_MAGIC):
         return len(data) < 26 or (data[24] <= 8 and data[25] in _PLAIN_PNG_TYPES)
-    return data.startswith(jpeg.MAGIC)
+    return data.startswith((jpeg.MAGIC, b"GIF8", b"BM")) or data[8:12] == b"WEBP"
 
 
 def _has_extra_bands(stored: StoredImage, pixels: np.ndarray) -> bool:

@@ -1,21 +1,21 @@
-"""Finds each image's mask file, sets the mask files apart from the samples, and decides how they are read."""
+"""Finds each image's mask file, and sets the mask files apart from the samples."""
 
 import os
 import posixpath
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from nbloader.decode.masks import EncodedMask, StoredMask, TwoLevels, ValueTable, listed, needs_dict
-from nbloader.errors import DecodeError, SourceError, TransformError, did_you_mean
+from nbloader.errors import SourceError, TransformError, did_you_mean
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources import sidecars
-from nbloader.sources.depth_notes import read_sample, spread
+from nbloader.sources.depth_notes import spread
 from nbloader.sources.files import Files
 from nbloader.sources.formats import ground_truth
 from nbloader.sources.index import UNLABELLED, Index, Note
@@ -24,18 +24,16 @@ from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.mask_files import MaskFiles
-from nbloader.sources.notes import left_out
+from nbloader.sources.mask_values import choose_values
+from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.sidecars import SidecarFolder, stem_of
 from nbloader.storage.listing import Listing
 from nbloader.storage.locations import normalize_source, scheme_of
 from nbloader.storage.opening import open_file, open_store
-from nbloader.storage.store import Store
 
 Indexes = dict[str | None, Index]
 
-_SAMPLED, _SAMPLED_LARGEST, _SAMPLED_IF_EMPTY = 12, 4, 100
 _MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".json")
-_IGNORED = 255  # VOC's and Cityscapes' index for pixels of no class
 _MASK_FOLDER = re.compile(
     r"(^|[\W\d_])(masks?|labels?|annotations?|annot|gt|gtfine|ground[\W_]?truths?|segs?|trimaps?)($|[\W\d_])"
     r"|segmentation|masks$",
@@ -74,9 +72,16 @@ class MaskPairs:
         if not paired:
             raise SourceError("No image has both a mask and a label. Check masks= and labels=.")
 
-        classes = self._class_names(next(iter(found.values())))
+        first = next(iter(found.values()))
+        classes = self._class_names(first)
+        if shared := [name for name in classes if name in first.classes and len(first.classes) > 1]:
+            text = (
+                f"classes names the masks' indices, and chooses no images, since only {some_of(shared)} of "
+                "its names are among the images' own classes."
+            )
+            notes.append(Note(text, warning=True))
         sample = Listing.join([objects for _, objects in paired.values()])
-        values, about_values = _choose_values(store, sample, self.spec, classes)
+        values, about_values = choose_values(store, sample, self.spec, classes)
         notes += left_out("image", "without a mask", missing) + about_values
         return {
             split: replace(
@@ -325,108 +330,16 @@ def _located(
     return SidecarFolder(outside, files.images[:0], []), pairs
 
 
-def _choose_values(
-    store: Store, masks: Listing, spec: LoaderSpec, classes: tuple[str, ...]
-) -> tuple[Hashable, list[Note]]:
-    """Decides from a sample how the whole set's pixels become class indices."""
-    if isinstance(spec.mask_values, Mapping):
-        return ValueTable.of(spec.mask_values), []
-    # The largest files show the most values, since an empty mask compresses to almost nothing.
-    largest = np.argsort(masks.sizes, kind="stable")[-_SAMPLED_LARGEST:]
-    sample = _read_masks(store, masks, [*largest[::-1].tolist(), *spread(len(masks), _SAMPLED)])
-    if not any(mask.pixels.any() for mask in sample.values()):
-        sample |= _read_masks(store, masks, spread(len(masks), _SAMPLED_IF_EMPTY))
-    keys = list(sample)
-    if spec.mask_values == "binary":
-        return "binary", _binary_notes(sample)
-
-    if coloured := [key for key, mask in sample.items() if mask.pixels.ndim == 3]:
-        colours = list(dict.fromkeys(colour for key in coloured for colour in sample[key].values()))
-        raise SourceError(
-            f"The masks hold colours, not class indices: {coloured[0]} and others have {listed(colours)}. "
-            + needs_dict(colours)
-        )
-    found = _values_in(sample.values())
-    grey = [mask for mask in sample.values() if mask.palette is None]
-    levels = set(_values_in(grey)) - {0}
-    if spec.mask_values == "auto" and grey and levels in (set(), {255}, {65535}) and (levels or found == [0]):
-        high = int(max(levels, default=255))
-        text = f"The sampled masks hold only 0 and {high}, so all are read as binary, with {high} as 1."
-        return TwoLevels(high), [
-            Note(text if levels else f"The sampled masks are empty. {text}", keys, not levels)
-        ]
-    return "stored", _stored_notes(sample, found, spec, classes)
-
-
-def _read_masks(store: Store, masks: Listing, rows: list[int]) -> dict[str, StoredMask]:
-    sample = {}
-    for ref, data in read_sample(store, [masks.ref(row) for row in dict.fromkeys(rows)]):
-        with suppress(DecodeError):  # Loading it will say what is wrong.
-            sample[ref.key] = EncodedMask(ref.key, data, "stored").read_stored()
-    return sample
-
-
-def _values_in(masks: Any) -> list[Any]:
-    return sorted({value for mask in masks for value in mask.values()})
-
-
-def _binary_notes(sample: dict[str, StoredMask]) -> list[Note]:
-    tops = [
-        (mask.pixels if mask.palette is None else mask.palette.max(1)[mask.pixels]).max() / mask.white
-        for mask in sample.values()
-    ]
-    if not 0 < max(tops, default=0) <= 0.5:
-        return []
-    text = (
-        'No pixel of the sampled masks is above half of the range, so mask_values="binary" makes them empty. '
-        "Leave it out, or give a dict from each value to 0 or 1."
-    )
-    return [Note(text, list(sample), warning=True)]
-
-
-def _stored_notes(
-    sample: dict[str, StoredMask], found: list[Any], spec: LoaderSpec, classes: tuple[str, ...]
-) -> list[Note]:
-    if not found:
-        return []
-    keys, indices = list(sample), [value for value in found if value != _IGNORED]
-    text = f"The sampled masks hold {listed(found)}, which are the class indices."
-    if classes and max(indices, default=0) >= len(classes):
-        fix = (
-            f" But classes names only 0 to {len(classes) - 1}. Name the others, or map them with mask_values."
-        )
-        return [Note(text + fix, keys, warning=True)]
-    is_grey = all(mask.palette is None and mask.white == 255 for mask in sample.values())
-    if spec.mask_values == "auto" and is_grey and max(indices, default=0) > 63:
-        extreme = np.mean([((mask.pixels < 8) | (mask.pixels > 247)).mean() for mask in sample.values()])
-        if len(found) > 16 and extreme > 0.8:
-            fix = ' They look like black and white with soft edges: mask_values="binary" cuts them at half.'
-            return [Note(text + fix, keys, warning=True)]
-        if len(found) <= 16:
-            example = {value: index for index, value in enumerate(found)}
-            return [Note(f"{text} If they are only shades of grey, give mask_values={example}.", keys, True)]
-    return [Note(text, keys)]
-
-
 def unnamed_masks(files: Files, spec: LoaderSpec) -> list[Note]:
     """Warns where some of the samples look like the masks of the others."""
-    for typed in _likely_mask_names(files):
+    for typed, stems in _likely_masks(files):
+        others = replace(files, images=np.setdiff1d(files.images, list(stems)))
         with suppress(SourceError):
-            is_pattern = "*" in typed
-            rows = files.images
-            if not is_pattern:
-                rows = rows[files.by_folder(rows, lambda folder, name=typed: name in folder.split("/")) == 1]  # type: ignore[misc]
-            ending = typed[1:] if is_pattern else ""
-            keys = zip(rows.tolist(), files.keys(rows), strict=True)
-            stems = {
-                row: stem_of(key[: -len(ending)] + ".x" if ending else key)
-                for row, key in keys
-                if key.endswith(ending)
-            }
-            others = replace(files, images=np.setdiff1d(files.images, list(stems)))
-            pairs = sidecars.pair(others, files, stems, spec) if stems and len(others.images) else {}
-            if len(pairs) > len(stems) / 2 and (is_pattern or _hold_images(files, list(pairs))):
-                image, mask = (files.listing.keys[row] for row in next(iter(pairs.items())))
+            pairs = sidecars.pair(others, files, stems, spec) if len(others.images) else {}
+            if len(pairs) <= len(stems) / 2:
+                continue
+            image, mask = (files.listing.keys[row] for row in next(iter(pairs.items())))
+            if "*" in typed or _holds_images(posixpath.dirname(image), posixpath.dirname(mask)):
                 text = (
                     f"{mask} looks like the mask of {image}, yet the samples include "
                     f"{counted(len(stems), 'such file')}. For segmentation, give masks={typed!r}."
@@ -435,22 +348,31 @@ def unnamed_masks(files: Files, spec: LoaderSpec) -> list[Note]:
     return []
 
 
-def _likely_mask_names(files: Files) -> list[str]:
-    """Returns names of folders and patterns that are worth trying, without a pass over every key."""
-    names = {name for folder in files.folders_holding(files.images) for name in folder.split("/")}
+def _likely_masks(files: Files) -> Iterator[tuple[str, dict[int, str]]]:
+    """Yields values of `masks` that are worth trying, each with the image's name for the row of each mask.
+
+    An ordinary source costs no pass over its keys.
+    """
+    folders = files.folders_holding(files.images)
+    names = {name for folder in folders for name in folder.split("/")}
+    for name in sorted(filter(_MASK_FOLDER.search, names))[:4]:
+        inside = {folder: None for folder in folders if name in folder.split("/")}
+        if any(_holds_images(each, next(iter(inside))) for each in folders if each not in inside):
+            rows = files.images[files.by_folder(files.images, inside.__contains__) == 1]
+            yield name, dict(zip(rows.tolist(), map(stem_of, files.keys(rows)), strict=True))
+
     # A mask is listed next to its image, so neighbours are sampled.
-    rows = [row for at in spread(len(files.images), 50) for row in files.images[at : at + 3].tolist()]
-    endings = {match[0] for row in rows if (match := _MASK_ENDING.search(files.listing.keys[row]))}
-    return [
-        *sorted(filter(_MASK_FOLDER.search, names))[:4],
-        *(f"*{ending}" for ending in sorted(endings)[:2]),
-    ]
+    sample = [row for at in spread(len(files.images), 50) for row in files.images[at : at + 3].tolist()]
+    endings = Counter(match[0] for row in sample if (match := _MASK_ENDING.search(files.listing.keys[row])))
+    for ending, _ in endings.most_common(2):
+        keys = zip(files.images.tolist(), files.keys(files.images), strict=True)
+        yield (
+            f"*{ending}",
+            {row: stem_of(key[: -len(ending)] + ".") for row, key in keys if key.endswith(ending)},
+        )
 
 
-def _hold_images(files: Files, rows: list[int]) -> bool:
+def _holds_images(folder: str, mask_folder: str) -> bool:
     """Tells a folder of images from a class: mask/1.jpg beside no_mask/1.jpg are two photos of faces."""
-    folders = files.folders_holding(np.array(rows))
-    return any(
-        not folder or sidecars.is_image_folder(folder) or sidecars.is_split_folder(folder)
-        for folder in folders
-    )
+    own = set(folder.split("/")) - {"", *mask_folder.split("/")}
+    return any(map(sidecars.is_image_folder, own)) or all(map(sidecars.is_split, own))

@@ -23,6 +23,7 @@ from nbloader.storage.opening import open_store
 from nbloader.storage.store import Store
 
 _READ_AT_ONCE = 512
+_LISTS = ("train", "val", "trainval", "test")  # VOC's, in the order in which they claim images
 _IMAGE_WORDS = frozenset(
     (
         "image",
@@ -93,11 +94,6 @@ def is_image_folder(folder: str) -> bool:
     return not _IMAGE_WORDS.isdisjoint(words_of(folder))
 
 
-def is_split_folder(folder: str) -> bool:
-    """Tells whether a path ends in a split's name."""
-    return _is_split(folder.rstrip("/").rpartition("/")[2])
-
-
 def include_matcher(spec: LoaderSpec) -> Callable[[str], bool]:
     globs = [spec.include] if isinstance(spec.include, str) else spec.include or ()
     matchers = [glob_matcher(glob) for glob in globs]
@@ -152,17 +148,17 @@ def _folder_parts(files: Files, rows: np.ndarray) -> dict[int, list[str]]:
         splits = [_split_in(name) for name in names]
         # A name such as train_station stays a part too, in case the other side has it.
         others = [name for name in names if split_number(name) == NO_SPLIT]
-        split = next(filter(None, splits), SPLITS[split_number(own_name)] if _is_split(own_name) else None)
+        split = next(filter(None, splits), SPLITS[split_number(own_name)] if is_split(own_name) else None)
         parts[number] = [f"/{split}"] * bool(split) + others
     return parts
 
 
-def _is_split(name: str) -> bool:
+def is_split(name: str) -> bool:
     return split_number(name) != NO_SPLIT
 
 
 def _split_in(name: str) -> str | None:
-    return next((SPLITS[split_number(word)] for word in words_of(name) if _is_split(word)), None)
+    return next((SPLITS[split_number(word)] for word in words_of(name) if is_split(word)), None)
 
 
 def _likeliest(files: Files, images: list[int], sidecar: str, is_included: Callable[[str], bool]) -> int:
@@ -200,16 +196,12 @@ def image_sets(
     """Gives the split of each of these sidecars, where `ImageSets/<task>/` lies beside their folder."""
     keys, splits = folder.files.keys(np.array(rows, np.int64)), np.full(len(rows), NO_SPLIT)
     twice, used, read = list[str](), list[str](), list[int]()
-    for top in folder.tops:
-        lists = _lists_beside(files, folder, top, f"ImageSets/{task}/", spec)
+    for top, lists in _lists_by_top(files, folder, f"ImageSets/{task}/", spec):
         if "train" in lists:
             lists.pop("trainval", None)
         members = [(at, stem_of(key)) for at, key in enumerate(keys) if key.startswith(top)] if lists else []
         # Where only trainval.txt lists the training images, they are those that val.txt does not.
-        for name in ("train", "val", "trainval", "test"):
-            if name not in lists:
-                continue
-            store, ref, row = lists[name]
+        for name, (store, ref, row) in lists.items() if members else ():
             listed = _listed_stems(LabelFile.read(store, ref, ref.key))
             for at in (at for at, stem in members if stem in listed):
                 if splits[at] == NO_SPLIT:
@@ -228,24 +220,31 @@ def image_sets(
     return ImageSets(splits, notes, read)
 
 
-def _lists_beside(
-    files: Files, folder: SidecarFolder, top: str, path: str, spec: LoaderSpec
-) -> dict[str, tuple[Store, ObjectRef, int | None]]:
-    names = ("train", "val", "trainval", "test")
+def _lists_by_top(
+    files: Files, folder: SidecarFolder, path: str, spec: LoaderSpec
+) -> Iterator[tuple[str, dict[str, tuple[Store, ObjectRef, int | None]]]]:
+    """Yields each folder of sidecars with the lists beside it, and their rows if they are in the source."""
     if folder.files.store is files.store:
-        parent = top[: top.rfind("/", 0, -1) + 1]
-        wanted = {f"{parent}{path}{name}.txt": name for name in names}
         others = zip(files.keys(files.others), files.others.tolist(), strict=True)
-        return {
-            wanted[key]: (files.store, files.listing.ref(row), row) for key, row in others if key in wanted
-        }
-    parent, _, name = folder.files.store.root.replace("\\", "/").rpartition("/")
+        rows = {key: row for key, row in others if path in key}
+        for top in folder.tops if rows else ():
+            parent = top[: top.rfind("/", 0, -1) + 1]
+            found = {name: rows.get(f"{parent}{path}{name}.txt") for name in _LISTS}
+            yield (
+                top,
+                {
+                    n: (files.store, files.listing.ref(row), row)
+                    for n, row in found.items()
+                    if row is not None
+                },
+            )
+        return
+    parent, _, own_name = folder.files.store.root.replace("\\", "/").rpartition("/")
     # Nothing above a folder is asked for unless it has VOC's own name, since access may end at the folder.
-    if name.startswith(("Annotations", "Segmentation")):
+    if own_name.startswith(("Annotations", "Segmentation")):
         with suppress(SourceError):
             store = open_store(f"{parent}/{path}", spec)
-            return {name: (store, ref, None) for name in names if (ref := store.stat(f"{name}.txt"))}
-    return {}
+            yield "", {name: (store, ref, None) for name in _LISTS if (ref := store.stat(f"{name}.txt"))}
 
 
 def _listed_stems(file: LabelFile) -> set[str]:

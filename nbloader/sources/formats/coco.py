@@ -150,7 +150,7 @@ def _images(whole: Any, name: str) -> tuple[Entries, dict[str, int], list[int]]:
     """Returns an entry for each file, the entry of each id, and where each entry first stands in `images`."""
     by_file: dict[str, int] = {}
     entry_of: dict[str, int] = {}
-    ids, firsts, again = [], list[int](), []
+    ids, firsts, again = list[str](), list[int](), []
     with expecting(name, "images, each with an id and a file_name"):
         for at, image in enumerate(whole["images"]):
             # LVIS, which is COCO's format too, has only the URL.

@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -172,30 +171,28 @@ def read_with_class_list(files: Files, typed: str, spec: LoaderSpec) -> Entries 
         return None
     keys = dict(zip(files.keys(files.others), files.others.tolist(), strict=True))
     location = normalize_source(typed)
-    outside = None
-    if scheme_of(location) or sidecars.is_local(location):
+    if is_path := bool(scheme_of(location) or sidecars.is_local(location)):
         lists = [LabelFile.read(*open_file(location, spec), None)]
-        with suppress(SourceError):
-            outside = sidecars.find_folder(files, path or ".", spec)
     else:
         wanted = "/" + typed.replace("\\", "/").removeprefix("./")
         lists = list(
             sidecars.read_texts(files, [row for key, row in keys.items() if f"/{key}".endswith(wanted)])
         )
-    matcher = Matcher(files, spec.include)
-    # A table of images and their labels may have such a name too.
-    if not lists or any(_names_an_image(line, matcher) for _, line in islice(lists[0].filled_lines(), 3)):
+    if not lists or _is_table(lists[0], Matcher(files, spec.include)):
         return None
 
     folder = SidecarFolder(files, files.others, [])
-    if outside is not None and not _pairs(files, folder, spec):
-        folder = outside
+    if is_path and not _pairs(files, folder, spec):  # Then the text files lie with the list.
+        folder = sidecars.find_folder(files, path or ".", spec) or folder
     return _read_sidecars(files, folder, lists, spec)
 
 
-def _names_an_image(line: str, matcher: Matcher) -> bool:
-    cells = re.split(r"[,;|\t ]", line)
-    return any(map(has_image_suffix, cells)) or (len(cells) > 1 and matcher.knows(cells[0]))
+def _is_table(file: LabelFile, matcher: Matcher) -> bool:
+    """Tells a table of images and their labels from a list of classes, whose name it may have."""
+    rows = [re.split(r"[,;|\t ]", line) for _, line in islice(file.filled_lines(), 4)]
+    if any(has_image_suffix(cell) for cells in rows for cell in cells):
+        return True
+    return all(len(cells) > 1 and any(map(matcher.knows, cells)) for cells in rows[1:] or rows or [[]])
 
 
 def read_folder(files: Files, folder: SidecarFolder, spec: LoaderSpec) -> Entries:
