@@ -20,7 +20,7 @@ IDLE_SECONDS = 15 * 60.0
 LEDGER = "booked"
 
 _DISK_BLOCK = 4096
-_MOST_UNSPENT = 8_000_000
+_MOST_UNSPENT = 32_000_000
 _ASK_AGAIN_SECONDS = 5.0
 _TOUCH_SECONDS = 60.0
 _LOCK_SECONDS = 5.0
@@ -48,8 +48,7 @@ class Quota:
             if size > self._unspent:
                 if size >= self._refused_size and time.monotonic() < self._refused_until:
                     return False
-                # Booking ahead saves visits to the ledger. It is kept small, since it is lost at exit.
-                self._unspent += self._book(size - self._unspent, min(self._spent // 16, _MOST_UNSPENT))
+                self._unspent += self._book(size - self._unspent)
                 if size > self._unspent:
                     self._refused_size, self._refused_until = size, time.monotonic() + _ASK_AGAIN_SECONDS
                     return False
@@ -80,10 +79,10 @@ class Quota:
     def release(self, size: int) -> None:
         """Takes deleted entries off the ledger, for any process to use."""
         with self._lock, self._ledger_lock():
-            (self._folder / LEDGER).write_text(str(max(_booked(self._folder) - size, 0)))
+            _set_booked(self._folder, max(_booked(self._folder) - size, 0))
             self._refused_until = 0.0
 
-    def _book(self, needed: int, ahead: int) -> int:
+    def _book(self, needed: int) -> int:
         make_inside(self._root, self._folder)
         try:
             with self._ledger_lock():
@@ -97,8 +96,10 @@ class Quota:
                     idle.pop(0).rename(self._root / f"evicted-{uuid.uuid4().hex}")
                 if not self._spent or self._limit_given(used) - used < needed:
                     io_pool().run(self._sweep)
-                granted = min(needed + ahead, room)
-                (self._folder / LEDGER).write_text(str(_booked(self._folder) + granted))
+                # A booking takes dozens of system calls while every writer waits, so it books ahead.
+                # That part is bounded, since what is left of it at exit stays booked.
+                granted = min(needed + min(self._spent // 2, room // 16, _MOST_UNSPENT), room)
+                _set_booked(self._folder, _booked(self._folder) + granted)
                 return granted
         except TimeoutError:  # Another process was stopped while it held the lock.
             return 0
@@ -131,6 +132,12 @@ def _booked(folder: Path) -> int:
         return int((folder / LEDGER).read_text())
     except (OSError, ValueError):
         return _size_of(folder)
+
+
+def _set_booked(folder: Path, size: int) -> None:
+    """Overwrites the ledger in place. ext4 sends a file that was truncated to the disk when it is closed."""
+    with open(os.open(folder / LEDGER, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as ledger:
+        ledger.write(b"%20d" % size)
 
 
 def _last_use(folder: Path) -> float:
