@@ -10,6 +10,9 @@ Listener = Callable[[str, int, int | None], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 _QUIET_SECONDS = 1.0
 
+#: A notebook sets this to a bar that draws itself as HTML. A widget's bar would spoil a saved notebook.
+notebook_bar: type | None = None
+
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
@@ -60,7 +63,7 @@ def wait_notice() -> Iterator[Callable[[str], None]]:
 
 def _bar_type() -> type | None:
     try:
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
     except ImportError:  # A local loader runs with torch, torchvision, NumPy and Pillow alone.
         return None
-    return tqdm
+    return notebook_bar or tqdm
