@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nbloader
-from nbloader.delivery import devices, transfer
+from nbloader.delivery import transfer
 from nbloader.errors import NbloaderWarning
 from tests.support.cells import loader_of, plain, run_cells, watching
 from tests.support.images import textured, write_files
@@ -17,12 +17,12 @@ def arrived(monkeypatch):
     """The devices of each batch's tensors, as the loop gets them."""
     log, copy = [], transfer.Transfer._copy
 
-    def spy(self, batch, finish):
-        batch = copy(self, batch, finish)
+    def spy(self, batch):
+        batch = copy(self, batch)
         log.append(" ".join(tensor.device.type for tensor in transfer.tensors_in(batch)))
         return batch
 
-    monkeypatch.setattr(devices, "FOLLOWED_TYPES", ("meta",))
+    monkeypatch.setattr(transfer, "FOLLOWED_TYPES", ("meta",))
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(transfer.Transfer, "_copy", spy)
     return log
@@ -159,3 +159,14 @@ def test_using_the_labels_of_unlabelled_images_warns_once(tmp_path, cell, count)
         warnings.simplefilter("always", NbloaderWarning)
         assert run_cells(cell, cell, loader=loader).error is None
     assert sum("every label is -1" in str(each.message) for each in caught) == count
+
+
+def test_a_peek_is_no_training_loop(pets):
+    loader = nbloader.load(pets, size=16, batch_size=8)
+    with watching(autowrap=False):
+        assert run_cells("for x in loader: see(x.shape); break", loader=loader).names["seen"] == [
+            (8, 3, 16, 16)
+        ]
+        assert "fields" not in loader.to_code()
+        run_cells("for x in loader: x.shape", loader=loader)
+    assert 'fields="image"' in loader.to_code()

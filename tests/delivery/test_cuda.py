@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import nbloader
+from nbloader.delivery import transfer
 from tests.support.cells import loader_of, run_cells, watching
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device here")
@@ -28,11 +29,13 @@ def test_a_named_device_gets_every_tensor_whole_under_a_busy_gpu():
 def test_a_consumer_on_its_own_stream_waits_for_the_copy():
     own = torch.cuda.Stream()
     with torch.cuda.stream(own):
-        means = []
+        least = []
         for images, _, _ in nbloader.wrap(numbered(20), device="cuda"):
             assert torch.cuda.current_stream() == own
-            means.append(images.amin().item())
-    assert means == list(range(20))
+            least.append(images.amin())  # reading it here would wait for the GPU, and hide a missing wait
+            with torch.cuda.stream(transfer._side_stream(images.device)):
+                torch.cuda._sleep(10**8)  # so that the next copy is late
+        assert torch.stack(least).tolist() == list(range(20))
 
 
 def test_epochs_left_early_leak_no_memory():

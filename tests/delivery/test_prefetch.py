@@ -1,6 +1,7 @@
 """Looking ahead, and the order of a copy's steps. Nothing here needs a GPU."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections import namedtuple
@@ -11,8 +12,9 @@ import pytest
 import torch
 
 from nbloader.delivery import transfer
-from nbloader.delivery.prefetch import Parcel, Prefetcher
-from nbloader.delivery.transfer import CudaTransfer, Destination, check_device
+from nbloader.delivery.batches import Batch
+from nbloader.delivery.prefetch import Prefetcher
+from nbloader.delivery.transfer import CudaTransfer, Placement, check_device
 from nbloader.errors import BatchError, OptionError
 
 
@@ -22,31 +24,31 @@ class Source:
     def __init__(self, batches, knows_last=False):
         self.batches, self.knows_last, self.log = batches, knows_last, []
 
-    def __call__(self, route):
-        self.route = route
+    def __call__(self, placement):
+        self.placement = placement
         try:
             for number, batch in enumerate(self.batches):
                 if isinstance(batch, Exception):
                     raise batch
                 self.log.append(f"made {number}")
                 last = number == len(self.batches) - 1 if self.knows_last else None
-                yield Parcel(batch, last=last, on_delivery=lambda n=number: self.log.append(f"gave {n}"))
+                yield Batch(batch, last=last, on_delivery=lambda n=number: self.log.append(f"gave {n}"))
         finally:
             self.log.append("closed")
 
 
 def delivered(batches, **options):
-    return list(Prefetcher(**options).deliver(None, Source(batches)))
+    return list(Prefetcher(**options).iterate(None, Source(batches)))
 
 
 @pytest.mark.parametrize("device", ["auto", "meta"])
 @pytest.mark.parametrize("knows_last", [False, True])
 @pytest.mark.parametrize("count", [0, 1, 2, 5])
 def test_only_the_last_batch_is_the_end(count, knows_last, device):
-    courier = Prefetcher(device=device)
+    prefetcher = Prefetcher(device=device)
     for _ in range(2):
-        batches = courier.deliver(None, Source(list(range(count)), knows_last))
-        assert [(batch, courier.end_of_dataloader) for batch in batches] == [
+        batches = prefetcher.iterate(None, Source(list(range(count)), knows_last))
+        assert [(batch, prefetcher.is_at_end) for batch in batches] == [
             (number, number == count - 1) for number in range(count)
         ]
 
@@ -63,29 +65,29 @@ def test_only_the_last_batch_is_the_end(count, knows_last, device):
 def test_at_most_one_batch_is_ahead(options, knows_last, log, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     source = Source([0, 1, 2], knows_last)
-    list(Prefetcher(**options).deliver(None, source))
+    list(Prefetcher(**options).iterate(None, source))
     assert ", ".join(source.log) == log
 
 
 @pytest.mark.parametrize("good", [0, 1, 3])
 def test_an_error_comes_after_the_good_batches(good):
-    courier, seen = Prefetcher(device="meta"), []
+    prefetcher, seen = Prefetcher(device="meta"), []
     with pytest.raises(KeyError):
-        for batch in courier.deliver(None, Source([*range(good), KeyError(), 9])):
-            seen.append((batch, courier.end_of_dataloader))
+        for batch in prefetcher.iterate(None, Source([*range(good), KeyError(), 9])):
+            seen.append((batch, prefetcher.is_at_end))
     assert seen == [(number, False) for number in range(good)]
 
 
 def test_leaving_early_frees_everything_and_a_pass_keeps_no_old_batch():
     made = []
 
-    def parcels(route):
+    def source(placement):
         for _ in range(9):
             batch = torch.zeros(1)
             made.append(weakref.ref(batch))
-            yield Parcel(batch)
+            yield Batch(batch)
 
-    for number, _ in enumerate(Prefetcher().deliver(None, parcels)):
+    for number, _ in enumerate(Prefetcher().iterate(None, source)):
         assert not any(each() is not None for each in made[: max(number - 1, 0)])
         if number == 4:
             break
@@ -126,11 +128,13 @@ def test_batch_transform_runs_on_the_device_and_on_the_consuming_thread():
 @pytest.fixture
 def cuda_calls(monkeypatch):
     """Puts a log in the place of CUDA's streams and events. Each entry says where its call was made."""
-    log, state = [], threading.local()
+    log, state, events = [], threading.local(), itertools.count()
 
     def note(call, result=None):
         thread = "loop" if threading.current_thread() is threading.main_thread() else "beside"
-        log.append(f"{call} ({thread}, {getattr(state, 'stream', 'default')})")
+        log.append(
+            f"{call} ({thread}, {getattr(state, 'stream', 'default')}, gpu {getattr(state, 'gpu', '?')})"
+        )
         return result
 
     @contextlib.contextmanager
@@ -139,42 +143,90 @@ def cuda_calls(monkeypatch):
         yield
         del state.stream
 
-    consumer = SimpleNamespace(wait_event=lambda event: note("wait"))
-    monkeypatch.setattr(transfer, "_side_stream", lambda device: "side")
+    def new_event():
+        name = f"event {next(events)}"
+        return SimpleNamespace(
+            name=name,
+            record=lambda on: note(f"record {name} on {on}"),
+            synchronize=lambda: note(f"sync {name}"),
+        )
+
+    def consumer(device):
+        name = f"current of {device}"
+        return SimpleNamespace(name=name, wait_event=lambda event: note(f"{name} waits for {event.name}"))
+
+    def to(tensor, device, non_blocking=False, move=torch.Tensor.to):
+        if tensor.device != device:
+            note(f"copy to {device}, non_blocking={non_blocking}, pinned={hasattr(tensor, 'pin')}")
+        return move(tensor, device)
+
+    def pinned(tensor):
+        tensor = note("pin", tensor.clone())
+        tensor.pin = True
+        return tensor
+
+    monkeypatch.setattr(transfer, "_side_stream", lambda device: f"side of {device}")
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: consumer)
-    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda on: note(f"record {on}")))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(state, "gpu", device))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "current_stream", consumer)
+    monkeypatch.setattr(torch.cuda, "Event", new_event)
+    monkeypatch.setattr(torch.Tensor, "to", to)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: False)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: note("pin", self.clone()))
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, on: note(f"keep {on is consumer}"))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pinned)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, on: note(f"keep for {on.name}"))
     return SimpleNamespace(log=log, note=note)
 
 
+BESIDE, IN_LOOP = "(beside, side of meta, gpu meta)", "(loop, default, gpu ?)"
+
+
 def test_a_copy_is_pinned_and_sent_beside_the_loop_which_then_waits_for_it(cuda_calls):
-    sending = CudaTransfer(Destination(torch.device("meta"), paths=((0,),)))
-    collect = sending.start(
-        [torch.ones(2), torch.ones(2)], lambda b: cuda_calls.note(f"finish {b[0].device}", b)
-    )
-    images, labels = collect()
-    sending.close()
+    sending = CudaTransfer(Placement(torch.device("meta"), paths=((0,),)))
+    pending = {(0,): lambda images: cuda_calls.note(f"finish on {images.device}", images)}
+    images, labels = sending.start(Batch([torch.ones(2), torch.ones(2)], pending=pending))()
     assert images.is_meta and labels.is_cpu
     assert cuda_calls.log == [
-        *["pin (beside, side)"] * 2,
-        "finish meta (beside, side)",
-        "record side (beside, side)",
-        "wait (loop, default)",
-        "keep True (loop, default)",
+        *[f"pin {BESIDE}"] * 2,
+        f"copy to meta, non_blocking=True, pinned=True {BESIDE}",
+        f"finish on meta {BESIDE}",
+        f"record event 0 on side of meta {BESIDE}",
+        f"current of meta waits for event 0 {IN_LOOP}",
+        f"keep for current of meta {IN_LOOP}",
     ]
+
+
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_each_batch_waits_for_its_own_copy_and_only_a_trial_for_its_end(cuda_calls, is_timed):
+    sending = CudaTransfer(Placement(torch.device("meta")), is_timed)
+    first, second = (sending.start(Batch(torch.ones(1))) for _ in range(2))
+    second(), first()
+    waits = [entry for entry in cuda_calls.log if "waits" in entry]
+    assert waits == [f"current of meta waits for event {number} {IN_LOOP}" for number in (1, 0)]
+    assert sum(entry.startswith("sync") for entry in cuda_calls.log) == 2 * is_timed
+
+
+@pytest.mark.parametrize(("pin_memory", "pins"), [(False, 0), (True, 1)])
+def test_batches_for_the_cpu_are_pinned_only_on_request(cuda_calls, monkeypatch, pin_memory, pins):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    next(Prefetcher(device="cpu").iterate(SimpleNamespace(pin_memory=pin_memory), Source([torch.ones(1)])))
+    assert len(cuda_calls.log) == pins
+
+
+def test_doubles_become_float32_for_mps(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, device: (self.dtype, device.type))
+    batch = Batch([torch.ones(1, dtype=torch.float64), torch.ones(1, dtype=torch.int64)])
+    moved = transfer.Transfer(Placement.on(torch.device("mps"))).start(batch)()
+    assert moved == [(torch.float32, "mps"), (torch.int64, "mps")]
 
 
 def test_host_batches_are_pinned_one_ahead_of_the_loop(cuda_calls, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     source = Source([torch.ones(1)] * 2, knows_last=True)
-    assert len(list(Prefetcher().deliver(None, source))) == 2
+    assert len(list(Prefetcher().iterate(None, source))) == 2
     assert ", ".join(source.log) == "made 0, made 1, gave 0, gave 1, closed"
-    assert cuda_calls.log == ["pin (beside, default)"] * 2
+    assert cuda_calls.log == ["pin (beside, default, gpu 3)"] * 2
 
 
 def test_a_batch_transform_finds_every_gpus_generator_seeded_and_leaves_it_as_it_was(monkeypatch):
@@ -183,9 +235,9 @@ def test_a_batch_transform_finds_every_gpus_generator_seeded_and_leaves_it_as_it
     monkeypatch.setattr(torch.cuda, "default_generators", gpus)
     before = [each.get_state().tolist() for each in gpus]
 
-    def parcels(route):
-        yield Parcel({}, seed=7)
+    def source(placement):
+        yield Batch({}, seed=7)
 
-    courier = Prefetcher(device="meta", batch_transform=lambda _: [each.initial_seed() for each in gpus])
-    assert list(courier.deliver(None, parcels)) == [[7, 7]]
+    prefetcher = Prefetcher(device="meta", batch_transform=lambda _: [each.initial_seed() for each in gpus])
+    assert list(prefetcher.iterate(None, source)) == [[7, 7]]
     assert [each.get_state().tolist() for each in gpus] == before

@@ -2,6 +2,7 @@ import pickle
 import random
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset
@@ -194,3 +195,27 @@ def test_a_batch_transform_around_a_loader_of_ours_is_seeded_with_draws_of_its_o
 def test_a_loader_of_ours_that_has_no_position_can_be_wrapped():
     loader = wrap(nbloader.Loader(range(3), batch_size=None), device="meta")
     assert list(loader) == [0, 1, 2]
+
+
+def refilled():
+    """Batches 0 to 3, all in the same tensor, array, list and dict."""
+    batch = {"x": torch.zeros(2), "y": np.zeros(2), "keys": []}
+    for number in range(4):
+        batch["x"][:], batch["y"][:], batch["keys"][:] = number, number, [str(number)]
+        yield batch
+
+
+def test_a_loader_that_refills_one_buffer_gives_the_right_values():
+    seen = [(int(each["x"][0]), int(each["y"][0]), each["keys"][0]) for each in nbloader.wrap(refilled())]
+    assert seen == [(number, number, str(number)) for number in range(4)]
+    buffer = torch.zeros(1)
+    loader = torch.utils.data.DataLoader(range(4), collate_fn=lambda numbers: buffer.fill_(numbers[0]))
+    assert [int(each) for each in nbloader.wrap(loader)] == [0, 1, 2, 3]
+
+
+def test_it_goes_on_after_an_error_as_torch_does():
+    batches = iter(nbloader.wrap(torch.utils.data.DataLoader(range(3), collate_fn=lambda n: 6 // (n[0] - 1))))
+    assert next(batches) == -6
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [6]

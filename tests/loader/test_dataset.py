@@ -1,5 +1,9 @@
 """ImageDataset stands in for ImageFolder."""
 
+import copy
+import pickle
+import tracemalloc
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
@@ -8,7 +12,8 @@ from torchvision.datasets import ImageFolder
 
 import nbloader
 from nbloader import ImageDataset
-from nbloader.errors import OptionError
+from nbloader.errors import NbloaderWarning, OptionError
+from tests.support.images import textured, write_files
 
 RANDOM = v1.Compose([v1.ColorJitter(0.5), v1.RandomCrop(20), v1.ToTensor()])
 
@@ -71,3 +76,39 @@ def test_what_it_cannot_honour_is_refused(pets):
         ImageDataset(pets).samples = []
     with pytest.raises(OptionError, match="Did you mean 'train'"):
         ImageDataset(pets).transform = "trian"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "dataset.samples[0] = ('a.jpg', 7)",
+        "del dataset.imgs[10:]",
+        "dataset.targets[0] = 2",
+        "dataset.samples.sort(reverse=True)",
+        "dataset.samples.append(('a.jpg', 7))",
+        "dataset.loader = print",
+    ],
+)
+def test_an_edit_that_has_no_effect_is_said_at_once(pets, edit):
+    dataset = ImageDataset(pets)
+    with pytest.warns(NbloaderWarning, match="no effect.*(relabel|decoder)="):
+        exec(edit)
+    assert (len(dataset), dataset[0][1]) == (30, 0)
+
+
+def test_its_lists_are_copied_without_a_warning(pets, recwarn):
+    dataset = ImageDataset(pets)
+    assert dataset.samples == pickle.loads(pickle.dumps(dataset)).samples == copy.deepcopy(dataset.samples)
+    assert not recwarn.list
+
+
+def test_a_stock_loader_lets_each_large_image_go_once_it_is_used(tmp_path):
+    write_files(tmp_path, {f"{number}.png": textured(number, (700, 700)) for number in range(12)})
+    dataset = ImageDataset(tmp_path, "eval", size=8, cache="off")
+    dataset[0]
+    tracemalloc.start()
+    try:
+        next(iter(DataLoader(dataset, 12)))
+        assert tracemalloc.get_traced_memory()[1] < 5 * 700 * 700 * 3
+    finally:
+        tracemalloc.stop()

@@ -19,26 +19,36 @@ import gc, os, psutil, threading, time
 def held():
     gc.collect()
     me = psutil.Process()
-    threads = sum(thread.name in ("nbloader-decode", "nbloader-brief") for thread in threading.enumerate())
+    threads = sum(thread.name == "nbloader-decode" for thread in threading.enumerate())
     megabytes = me.memory_info().rss >> 20
-    return dict(threads=threads, children=len(me.children()), files=me.num_fds(), mb=megabytes)
+    return dict(threads=threads, children=len(me.children(recursive=True)), files=me.num_fds(), mb=megabytes)
 """
 
 
-def assert_flat(kernel, cell, times):
+def assert_flat(kernel, cell, times, raises=None):
+    """Runs a cell many times. It must end each time as `raises` says, or it may have loaded nothing."""
+
+    def run():
+        outcome = kernel.attempt(cell)
+        assert (outcome.error and outcome.error["evalue"]) == raises
+        return outcome.stderr
+
     kernel.run(COUNTING)
     for _ in range(3):
-        kernel.attempt(cell)
+        run()
     before = kernel.value("held()")
-    noise = "".join(kernel.attempt(cell).stderr for _ in range(times))
+    noise = "".join(run() for _ in range(times))
     after = kernel.value("held()")
     assert noise == "" and after["threads"] == 0
     assert after["children"] <= before["children"] and after["files"] <= before["files"] + 2
     assert after["mb"] < before["mb"] + 60
 
 
-@pytest.mark.parametrize("transform", ["train", "randaugment"])
+@pytest.mark.parametrize("transform", ["train", "own"])
 def test_peeks_breaks_and_exceptions_leave_nothing_behind(kernel, pets, transform):
+    kernel.run(
+        "from torchvision.transforms import v2\nown = [v2.RandomResizedCrop(224), lambda image: image]"
+    )
     kernel.run(f"%load_dataset {pets} --no-preview --batch-size 2 --transform {transform} --num-workers 2")
     cell = """
 for _ in range(10):
@@ -46,12 +56,18 @@ for _ in range(10):
 for images, labels in loader:
     break
 for images, labels in loader:
-    raise ValueError
+    raise ValueError("in the loop")
 """
-    assert_flat(kernel, cell, times=20)
+    assert_flat(kernel, cell, times=20, raises="in the loop")
     assert kernel.value("sum(len(labels) for images, labels in loader)") == 30
 
 
+def test_the_check_for_leaks_fails_on_a_cell_that_fails(kernel, tmp_path):
+    with pytest.raises(AssertionError):
+        assert_flat(kernel, f"%load_dataset {tmp_path}/missing", times=1)
+
+
+@pytest.mark.slow
 def test_running_the_magic_a_hundred_times_leaves_nothing_behind(kernel, pets):
     cell = f"%load_dataset {pets} --size 64 --limit 6\nfor images, labels in loader: pass"
     assert_flat(kernel, cell, times=100)
@@ -102,7 +118,7 @@ running = iter(loader)
 next(running)
 """)
         process = psutil.Process(kernel.value("os.getpid()"))
-        workers = process.children()
+        workers = process.children(recursive=True)
         if sys.platform == "linux":
             maps = [each for user in [process, *workers] for each in user.memory_maps()]
             assert (
@@ -125,15 +141,15 @@ input()
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, script], text=True, **pipes) as process:
         printed = process.stdout.readline() + process.stdout.readline()
-        workers = psutil.Process(process.pid).children()
+        workers = psutil.Process(process.pid).children(recursive=True)
         assert process.communicate("\n", timeout=30) == ("", "") and process.returncode == 0
     assert printed == "started\n[(2, 3, 224, 224), (2, 3, 72, 96)] False\n"
     assert_gone(workers)
 
 
 def test_a_local_preset_needs_only_torch_torchvision_numpy_and_pillow(pets):
-    absent = "boto3 botocore cloudpickle filelock IPython ipywidgets matplotlib platformdirs psutil"
-    absent += " s3torchconnector simplejpeg tqdm tqdm.auto yaml"
+    absent = "boto3 botocore cloudpickle filelock IPython ipywidgets matplotlib numba pandas pyarrow platformdirs psutil"
+    absent += " s3torchconnector simplejpeg tqdm tqdm.auto tifffile yaml"
     program = f"""
 import sys, torchvision
 sys.modules.update(dict.fromkeys({absent.split()}))
@@ -143,3 +159,9 @@ print(sum(len(images) for images, _ in nbloader.load({str(pets)!r}, size=16)))
     environment = os.environ | {"NBLOADER_TURBOJPEG": ""}
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert result.stdout == "30\n", result.stderr
+
+
+def test_a_script_that_fills_the_cache_ends_without_a_word(pets):
+    program = f"import nbloader\nloader = nbloader.load({str(pets)!r})\nfor images, labels in loader:\n  pass"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

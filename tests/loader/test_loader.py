@@ -14,11 +14,11 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import nbloader
-from nbloader.delivery.prefetch import Route
-from nbloader.errors import BatchError, OptionError
-from nbloader.loader import memory
+from nbloader.delivery.batches import tensors_in
+from nbloader.delivery.transfer import Placement
+from nbloader.errors import BatchError, NbloaderWarning, OptionError
 from nbloader.randomness import permutation
-from tests.support.batches import KEYED, by_key, keys_of
+from tests.support.batches import KEYED, UNFUSED, by_key, keys_of
 from tests.support.images import textured, write_classes, write_files
 
 SMALL = {"size": 16, "batch_size": 8, "seed": 5, "fields": KEYED}
@@ -88,7 +88,13 @@ def test_without_a_seed_torchs_governs(pets):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"transform": "simclr", "num_workers": 0}, {"collate_fn": random.choice}]
+    "options",
+    [
+        {},
+        {"transform": "simclr", "num_workers": 0},
+        {"transform": UNFUSED, "num_workers": 0},
+        {"collate_fn": random.choice},
+    ],
 )
 def test_loading_leaves_global_state_alone(pets, options):
     def state():
@@ -135,10 +141,10 @@ def test_dtype_and_layout_change_nothing_else(pets, dtype, transform):
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float16", "channels_last": True}], ids=str)
 def test_toward_a_device_images_travel_as_uint8_and_finish_the_same(pets, options):
-    parcel = next(small(pets, **options)._parcels(Route(torch.device("cpu"), pin=False)))
+    batch = next(small(pets, **options)._epoch(Placement(torch.device("cpu"))))
     expected = next(iter(small(pets, **options)))[0]
-    finished = parcel.finish(parcel.batch)[0]
-    assert parcel.batch[0].dtype == torch.uint8
+    finished = batch.pending[0,](batch.value[0])
+    assert batch.value[0].dtype == torch.uint8
     assert torch.equal(finished, expected) and finished.stride() == expected.stride()
 
 
@@ -221,21 +227,6 @@ def test_a_used_loader_can_be_copied(pets, copied):
     assert by_key(copied(loader)) == by_key(loader)
 
 
-def test_a_full_memory_cache_keeps_a_fixed_part_and_is_given_back(pets, monkeypatch):
-    monkeypatch.setattr(memory, "budget", memory._Budget())
-    monkeypatch.setattr(memory, "available_memory", lambda: 3 * 200_000)
-    loader = small(pets, size=64, num_workers=0)
-    for _ in range(3):
-        list(loader)
-    cache = loader.dataset.memory
-    assert 5 < len(cache) < 12 and cache.hits == 2 * len(cache) and cache.nbytes < 230_000
-    second = small(pets, size=64)
-    list(second)
-    assert len(second.dataset.memory) == 0
-    del loader, cache
-    assert memory.budget.used == 0
-
-
 def test_splits_get_their_own_transforms_and_order(tmp_path):
     for split in ("train", "val"):
         write_classes(tmp_path / split, {"a": 3, "b": 2})
@@ -257,3 +248,57 @@ def test_to_code_follows_a_transform_that_was_assigned(pets):
     loader = small(pets)
     loader.dataset.transform = "eval"
     assert by_key(eval(loader.to_code())) == by_key(loader)
+
+
+def test_only_the_images_become_floats_on_a_device(pets):
+    loader = small(pets, fields={"x": "image", "y": "label"}, device="meta")
+    loader.dataset.target_transform = lambda label: torch.full((3, 2, 2), label, dtype=torch.uint8)
+    batch = next(iter(loader))
+    assert (batch["x"].dtype, batch["y"].dtype) == (torch.float32, torch.uint8)
+
+
+@pytest.mark.parametrize("fields", [None, "image", ("key", "image"), {"x": "image"}], ids=str)
+def test_a_wrapper_toward_a_device_still_gets_uint8(pets, monkeypatch, fields):
+    sent, move = [], torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda self, *to, **how: sent.append(self) or move(self, *to, **how)
+    )
+    batch = next(iter(nbloader.wrap(small(pets), fields=fields, device="meta")))
+    assert {each.dtype for each in sent if each.is_cpu and each.shape == (8, 3, 16, 16)} == {torch.uint8}
+    assert [each.dtype for each in tensors_in(batch) if each.ndim == 4] == [torch.float32]
+
+
+@pytest.mark.parametrize("setting", [{"worker_init_fn": print}, {"timeout": 5}], ids=str)
+def test_settings_that_have_no_effect_are_said_at_once(pets, setting):
+    loader, ((name, value),) = small(pets), setting.items()
+    with pytest.warns(NbloaderWarning, match=f"{name} has no effect"):
+        nbloader.Loader(loader.dataset, num_workers=1, **setting)
+    with pytest.warns(NbloaderWarning, match=f"{name} has no effect"):
+        setattr(loader, name, value)
+
+
+def test_added_datasets_point_to_a_list_of_sources(pets):
+    dataset = small(pets).dataset
+    with pytest.warns(NbloaderWarning, match="list of sources"):
+        assert len(by_key(nbloader.Loader(dataset + dataset, 20))) == 60
+
+
+def test_each_warning_note_is_issued_once_at_the_users_line(tmp_path):
+    write_classes(tmp_path, {"a": 5, "b": 5})
+    (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"a/000{n}.jpg,x\n" for n in range(4)))
+    with pytest.warns(NbloaderWarning) as caught:
+        loaders = nbloader.load_splits(tmp_path, labels="labels.csv", val_fraction=0.5)
+    (note,) = [note for note in loaders["val"].notes if note.warning and "without a row" in note.text]
+    assert [each.filename for each in caught if note.text in str(each.message)] == [__file__]
+    assert len(note.keys) == 6 and loaders["val"].dataset.notes == loaders["val"].notes
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("option", ["collate_fn", "batch_transform"])
+def test_a_pass_goes_on_after_the_users_code_fails_on_one_batch(pets, option, num_workers):
+    calls = iter(range(9))
+    batches = iter(small(pets, num_workers=num_workers, **{option: lambda *_: 6 // (next(calls) - 1)}))
+    assert next(batches) == -6
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [6, 3]

@@ -1,17 +1,18 @@
 """Saved states."""
 
 import json
+from dataclasses import replace
 from itertools import islice
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbloader.loader.clock import Place
-from nbloader.loader.plans import own_plans
 
 import nbloader
-from nbloader.errors import StateError
+from nbloader.errors import NbloaderWarning, StateError
 from nbloader.loader.sampler import EpochSampler
+from nbloader.loader.state import Position
 from tests.support.batches import KEYED, by_key
 from tests.support.images import write_classes
 
@@ -125,8 +126,7 @@ def test_the_state_of_other_data_is_refused_but_the_same_data_may_have_moved(pet
 def plans_of_ranks(count, world, start, batch_size, drop_last):
     kinds = [type("Rank", (EpochSampler,), {"rank": rank, "num_replicas": world}) for rank in range(world)]
     return [
-        list(own_plans(kind(range(count), True, 0, drop_last), start, batch_size, drop_last))
-        for kind in kinds
+        list(kind(range(count), True, 0, drop_last).plans(start, batch_size, drop_last)) for kind in kinds
     ]
 
 
@@ -146,11 +146,83 @@ def real_indices(plans):
 def test_ranks_stay_level_and_see_each_sample_once_across_a_change_of_world_size(
     count, world, new_world, batch_size, steps, drop_last
 ):
-    before = [plans[:steps] for plans in plans_of_ranks(count, world, Place(1, 2), batch_size, drop_last)]
+    before = [plans[:steps] for plans in plans_of_ranks(count, world, Position(1, 2), batch_size, drop_last)]
     position = before[0][-1].position if before[0] else 0
-    after = plans_of_ranks(count, new_world, Place(1, 2, position), batch_size, drop_last)
+    after = plans_of_ranks(count, new_world, Position(1, 2, position), batch_size, drop_last)
     for ranks in (before, after):
         assert len({tuple(len(plan.indices) for plan in plans) for plans in ranks}) == 1
     seen = [index for plans in before + after for index in real_indices(plans)]
     assert len(seen) == len(set(seen))
     assert count - len(seen) < (batch_size * new_world if drop_last else 1)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("inner", [lambda loader: next(iter(loader)), list], ids=["peek", "evaluation"])
+def test_a_pass_within_a_pass_leaves_the_outer_ones_state(pets, inner, wrapped):
+    loader = nbloader.wrap(build(pets, seed=11)) if wrapped else build(pets, seed=11)
+    outer = iter(loader)
+    list(islice(outer, 2))
+    state, keys = loader.state_dict(), loader.last_keys
+    inner(loader)
+    assert (loader.state_dict(), loader.last_keys, loader.end_of_dataloader) == (state, keys, False)
+    assert by_key(resumed(pets, state)) == by_key(outer)
+
+
+def test_the_state_is_that_of_the_pass_that_delivered_last(pets):
+    def place():
+        return loader.state_dict()["epoch"], loader.state_dict()["position"]
+
+    loader = build(pets)
+    first, second = iter(loader), iter(loader)
+    next(first)
+    next(second)
+    assert place() == (1, 8)
+    next(first)
+    assert place() == (0, 16)
+    del first  # the other has delivered one batch, so it was a peek
+    assert place() == (0, 16)
+    list(loader)
+    assert place() == (3, 0)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_lone_last_batch_does_not_come_again_after_a_break_at_the_end(pets, wrapped):
+    loader = resumed(pets, stopped_after(pets, 3)[0])
+    loader, counts = nbloader.wrap(loader) if wrapped else loader, []
+    for _ in range(3):
+        for count, _batch in enumerate(loader, 1):
+            if loader.end_of_dataloader:
+                counts.append(count)
+                break
+    assert counts == [1, 4, 4]
+
+
+def test_one_peek_keeps_a_lone_last_batch(pets):
+    state, rest, following = stopped_after(pets, 3)
+    loader = resumed(pets, state)
+    next(iter(loader))
+    assert by_key(islice(loader, 1)) == rest and by_key(loader) == following
+
+
+def test_resuming_a_sampler_with_its_own_generator_warns(pets, recwarn):
+    def resume(generator):
+        sampler = torch.utils.data.RandomSampler(range(30), generator=generator)
+        loader = nbloader.Loader(build(pets).dataset, 4, sampler=sampler)
+        loader.load_state_dict(loader.state_dict())
+
+    resume(None)
+    assert not recwarn.list
+    with pytest.warns(NbloaderWarning, match="generator of its own"):
+        resume(torch.Generator())
+
+
+def test_a_released_state_opens_where_the_source_is_now_read_otherwise(pets):
+    state, loader = stopped_after(pets, 1)[0], build(pets, limit=20)
+    loader.dataset.index = replace(loader.dataset.index, is_corrected=True)
+    with pytest.warns(NbloaderWarning, match="read as 30 samples.*now read as 20"):
+        loader.load_state_dict(state)
+    assert len(by_key(loader)) == 20
+    other = build(pets, limit=10)
+    other.dataset.index = replace(other.dataset.index, is_corrected=True)
+    with pytest.raises(StateError, match="had 20 samples"):
+        other.load_state_dict(loader.state_dict())

@@ -58,3 +58,17 @@ def test_a_file_that_cannot_be_read_is_never_skipped(spoilt):
     (spoilt / "a/0000.jpg").unlink()
     with pytest.raises(ReadError, match=r"a/0000\.jpg"):
         list(loader)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_pass_goes_on_past_a_broken_file_as_torchs_does(spoilt, num_workers, wrapped):
+    loader = pairs(spoilt, num_workers=num_workers)
+    batches, seen = iter(nbloader.wrap(loader) if wrapped else loader), []
+    for _ in range(5):
+        try:
+            seen.append(next(batches)[2][0])
+        except DecodeError:
+            seen.append(loader.state_dict()["position"])  # a failed batch was not delivered
+    assert seen == ["a/0000.jpg", 2, 2, "b/0002.jpg", 8] and list(batches) == []
+    assert loader.state_dict()["epoch"] == 1

@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import pickle
 import sys
 from itertools import count
 
 import pytest
 
 import nbloader
+from nbloader.errors import NbloaderWarning
 from nbloader.loader.user_modules import UserModules
 
 SOURCE = """
@@ -51,10 +53,58 @@ def module(tmp_path, monkeypatch):
     del sys.modules["my_steps"]
 
 
-def test_settings_are_a_modules_plain_values_but_not_its_own_state(module):
+SETTINGS = """
+import threading, types, torch
+
+CFG = types.SimpleNamespace(strength=1)
+GAIN = torch.ones(1)
+LOCK = threading.Lock()
+UNUSED = [object()] * 5000
+
+class Config:
+    strength = 1
+
+def offset():
+    return 1
+
+def step(image, cfg=CFG):
+    with LOCK:
+        return torch.tensor([CFG.strength, cfg.strength, Config.strength, int(GAIN), offset()])
+"""
+
+
+@pytest.fixture
+def my_aug(tmp_path, monkeypatch):
+    (tmp_path / "my_aug.py").write_text(SETTINGS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("my_aug")
+    del sys.modules["my_aug"]
+
+
+def test_variables_are_a_modules_settings_but_not_its_own_state(module):
     module.cache, module.LONG = {}, list(range(5000))
-    assert UserModules().settings["my_steps"] == {"STRENGTH": 1, "SIZES": {"side": [1, 2]}}
-    assert not {"os", "torch", "numpy", "nbloader"} & set(UserModules().settings)
+    variables = pickle.loads(UserModules().packed_with_variables(module.step)[1])
+    assert variables == [(module, "STRENGTH", 1), (module, "SIZES", {"side": [1, 2]})]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("source", ["my_aug.step", "lambda image: my_aug.step(image)", "step_that_imports"])
+def test_workers_see_objects_classes_tensors_and_functions_that_a_cell_changed(my_aug, pets, source, recwarn):
+    cell = {"__name__": "__main__", "my_aug": my_aug}
+    exec("def step_that_imports(image):\n    import my_aug\n    return my_aug.step(image)", cell)
+    loader = nbloader.load(pets, transform=eval(source, cell), num_workers=1, limit=1, fields="image")
+    assert next(iter(loader)).tolist() == [[1] * 5]
+    exec(
+        "my_aug.CFG.strength = 2; my_aug.Config.strength = 3; my_aug.GAIN *= 4; my_aug.offset = lambda: 5",
+        cell,
+    )
+    assert next(iter(loader)).tolist() == [[2, 2, 3, 4, 5]] and not recwarn.list
+
+
+def test_settings_that_cannot_be_sent_are_said(my_aug):
+    my_aug.CFG.lock = my_aug.LOCK
+    with pytest.warns(NbloaderWarning, match="my_aug.CFG cannot be sent"):
+        UserModules().packed_with_variables(my_aug.step)
 
 
 @pytest.mark.interpreter

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -15,8 +16,10 @@ from torchvision import transforms as v1
 
 import nbloader
 from nbloader.errors import DecodeError, NbloaderWarning, TransformError
-from tests.support.batches import KEYED, by_key
+from nbloader.loader import workers
+from tests.support.batches import KEYED, UNFUSED, by_key
 from tests.support.images import textured, write_files
+from tests.support.stores import wait_for
 
 pytestmark = pytest.mark.interpreter
 
@@ -54,9 +57,10 @@ def test_a_lambda_runs_in_workers_that_last_between_epochs(shared):
     [
         "simclr",
         "randaugment",
+        UNFUSED,
         [v1.RandomRotation(9), v1.Resize(240), v1.ToTensor(), v1.ColorJitter(contrast=1)],
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_pixels_are_the_same_without_workers_or_cache(shared, pets, transform):
     assert by_key(using(shared, transform)) == by_key(
@@ -76,8 +80,8 @@ def test_every_generators_draws_differ_between_samples_and_epochs_and_repeat_for
 
 
 def test_two_passes_can_run_at_once(shared, pets):
-    alone = build(pets, transform="randaugment", num_workers=0)
-    first, second = zip(*zip(using(shared, "randaugment"), shared, strict=True), strict=True)
+    alone = build(pets, transform=UNFUSED, num_workers=0)
+    first, second = zip(*zip(using(shared, UNFUSED), shared, strict=True), strict=True)
     assert [by_key(first), by_key(second)] == [by_key(alone), by_key(alone)]
 
 
@@ -164,3 +168,43 @@ def test_what_a_worker_sent_stays_valid_while_it_is_held(kind, tmp_path):
     loader = nbloader.Loader(dataset, 2, num_workers=1, collate_fn=lambda pairs: [pairs[0][0][1:]])
     held = [view for (view,) in loader]
     assert [(view.min(), view.max()) for view in held] == [(width, width) for width in range(20, 60, 2)]
+
+
+def test_a_pass_goes_on_after_a_crash_with_a_new_worker(tmp_path):
+    write_files(tmp_path, {f"{number}.jpg": textured(0, (20 + number, 20)) for number in range(3)})
+    options = {"num_workers": 1, "batch_size": 1, "shuffle": False}
+    batches = iter(build(tmp_path, transform=lambda image: image.width - 20 or os._exit(3), **options))
+    with pytest.raises(TransformError, match="code 3"):
+        next(batches)
+    assert [int(number) for number, *_ in batches] == [1, 2]
+
+
+def test_workers_are_forked_from_one_process_that_has_torch_and_no_s3_client(pets_in_s3, monkeypatch):
+    def about(image):
+        return f"{os.getppid()} {'torch' in sys.modules} {'botocore' in sys.modules} {os.environ['SETTING']}"
+
+    monkeypatch.setenv("SETTING", "now")
+    options = {"transform": about, "num_workers": 2, "limit": 8}
+    (said,) = {text for _ in range(2) for texts, *_ in build(pets_in_s3, **options) for text in texts}
+    server, *facts = said.split()
+    assert psutil.Process(int(server)).ppid() == os.getpid() and facts == ["True", "False", "now"]
+
+
+def test_idle_workers_end_by_themselves_and_start_again(pets, monkeypatch):
+    loader = build(pets, num_workers=1, limit=4)
+    (pid,) = pids_of(loader)
+    monkeypatch.setattr(workers, "WORKER_IDLE_SECONDS", 0)
+    wait_for(lambda: not psutil.pid_exists(pid))
+    assert pids_of(loader) != {pid}
+
+
+def test_loaders_that_tracebacks_hold_pile_up_no_workers(pets):
+    held, pids = [], set()
+    for _ in range(6):
+        loader = build(pets, num_workers=1, limit=8)
+        pids |= pids_of(loader)
+        with pytest.raises(TransformError) as failure:
+            for _ in using(loader, lambda image: 1 / 0):
+                pass
+        held.append((loader, failure))
+    assert len(pids) == 6 and sum(map(psutil.pid_exists, pids)) <= 2

@@ -1,8 +1,16 @@
 """Comparing what loaders deliver."""
 
 import torch
+from torchvision.transforms import v2
 
 KEYED = ("image", "label", "key")
+
+
+class OwnJitter(v2.ColorJitter):
+    """A subclass is never fused, so this runs in a worker."""
+
+
+UNFUSED = [v2.RandomResizedCrop(16), OwnJitter(0.4, 0.4)]
 
 
 def by_key(batches):
