@@ -136,14 +136,16 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
 def structure(batch: Any) -> str:
     """Returns a batch's shape in words, such as `(4 × str, float32[4, 3, 8, 8])`."""
-    if isinstance(batch, torch.Tensor):
+    if isinstance(batch, torch.Tensor | np.ndarray):
         return f"{str(batch.dtype).removeprefix('torch.')}{list(batch.shape)}"
     if isinstance(batch, Mapping):
         return "{" + ", ".join(f"{name!r}: {structure(part)}" for name, part in batch.items()) + "}"
     if not isinstance(batch, list | tuple):
         return type(batch).__name__
     parts = [structure(part) for part in batch]
-    if len(parts) > 8 or (len(parts) > 1 and set(parts) == {"str"}):
+    are_records = len(parts) > 1 and all(isinstance(part, str | Mapping) for part in batch)
+    are_images = len(parts) > 2 and all(getattr(part, "ndim", 0) == 3 for part in batch)
+    if len(parts) > 8 or are_records or are_images:  # one for each sample
         return f"{len(parts)} × {parts[0]}"
     return f"({', '.join(parts)})"
 

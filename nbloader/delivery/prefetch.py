@@ -162,7 +162,9 @@ class Prefetcher:
         def remember() -> None:
             self.used_fields, self.used_device = fields, device
 
-        return selection, remember if adapter.loop or selection else _nothing
+        if selection and adapter.fields is not None:  # they were asked for, so even a peek shows them
+            self.used_fields = fields
+        return selection, remember if adapter.loop else _nothing
 
     def _check_labels(self, adapter: LoopAdapter, value: Any) -> None:
         if self.unlabelled and not self._warned_of_labels and adapter.uses_missing_labels(value):
