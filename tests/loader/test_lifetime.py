@@ -148,8 +148,8 @@ input()
 
 
 def test_a_local_preset_needs_only_torch_torchvision_numpy_and_pillow(pets):
-    absent = "boto3 botocore cloudpickle filelock IPython ipywidgets matplotlib numba pandas pyarrow platformdirs psutil"
-    absent += " s3torchconnector simplejpeg tqdm tqdm.auto tifffile yaml"
+    absent = "boto3 botocore cloudpickle filelock IPython ipywidgets matplotlib platformdirs psutil"
+    absent += " numba pandas pyarrow s3torchconnector simplejpeg tqdm tqdm.auto tifffile yaml"
     program = f"""
 import sys, torchvision
 sys.modules.update(dict.fromkeys({absent.split()}))
