@@ -1,1 +1,1 @@
-"""Which samples exist: their keys, labels and splits."""
+"""Finds which samples exist, with their keys, labels and splits. finding.py has the flow."""

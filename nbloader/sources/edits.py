@@ -1,13 +1,24 @@
-"""The CSV files that hold edits to a data set: the check and %browse write them, and loaders read them."""
+"""Reads the edits that `exclude` and `relabel` take, and the CSV files that the check and %browse write."""
 
+import os
 import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbloader.errors import SourceError
+import numpy as np
+
+from nbloader.errors import OptionError, SourceError, did_you_mean
+from nbloader.formatting import counted
+from nbloader.options.kinds import is_report
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.formats.delimited import delimiter_of, open_rows
-from nbloader.sources.labelling.columns import plain
+from nbloader.sources.formats.delimited import delimiter_of, of_width, open_rows
+from nbloader.sources.index import Index
+from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.label_file import LabelFile
+from nbloader.sources.labelling.tables import cell_of, plain
+from nbloader.sources.labelling.values import tags_of
+from nbloader.sources.notes import Note, some_of
 from nbloader.storage.opening import open_file
 
 # Apostrophes in front count too, so that text which has its own comes back with them.
@@ -46,18 +57,91 @@ def read_edits(location: str, spec: LoaderSpec | None = None) -> list[Edit]:
         raise SourceError(f"{file.url} has no column named key. Start it with the line: key,drop,new_label")
     names = list(map(plain, rows[start][1]))
     edits = []
-    for line, cells in rows[start + 1 :]:
-        place = file.line(line)
-        if "".join(cells[len(names) :]).strip():
-            raise SourceError(
-                f"{place} has {len(cells)} cells, but the table has {len(names)}. "
-                "Put quotation marks around a value that holds the separator."
-            )
-        row = dict.fromkeys(names, "") | dict(zip(names, map(_text, cells), strict=False))
+    for line, cells in of_width(rows[start + 1 :], len(names), file):
+        place, row = file.line(line), dict(zip(names, map(_text, cells), strict=True))
         if row["key"]:
             drop = _truth(row["drop"], place) if "drop" in row else None
             edits.append(Edit(row["key"], drop, row.get("newlabel"), place))
     return edits
+
+
+def keys_to_drop(spec: LoaderSpec) -> Collection[str]:
+    """Returns the keys that `exclude` gives as a list, a check's report or a file."""
+    keys = spec.exclude
+    if is_report(keys):
+        keys = [row["key"] for row in keys.rows() if row["drop"]]
+    elif isinstance(keys, str):
+        keys = [edit.key for edit in read_edits(keys, spec) if edit.drop is not False]
+    return dict.fromkeys(composed(os.fsdecode(key)) for key in keys)
+
+
+def new_labels(index: Index, spec: LoaderSpec) -> dict[str, Any]:
+    """Returns the label for each key that `relabel` changes: a class index, or a vector for tags."""
+    if not isinstance(index.labels, np.ndarray) or not index.classes or (index.masks and index.masks.classes):
+        raise OptionError("relabel changes an image's class, and these images have none. Leave it out.")
+    if isinstance(spec.relabel, Mapping):
+        cells = [
+            (str(cell_of(key)), cell_of(name), f"relabel[{key!r:.80}]") for key, name in spec.relabel.items()
+        ]
+    else:
+        edits = read_edits(str(spec.relabel), spec)
+        if edits and edits[0].new_label is None:
+            raise SourceError(
+                f"{spec.relabel} has no column new_label, which relabel needs. Add it, or leave relabel out."
+            )
+        cells = [(edit.key, edit.new_label or "", edit.place) for edit in edits]
+    numbers = {name: number for number, name in enumerate(index.classes)}
+
+    def number_of(name: str, place: str) -> int:
+        # pandas writes a column of numbers that has gaps as floats.
+        if (number := numbers.get(name, numbers.get(name.removesuffix(".0")))) is None:
+            hint = (
+                did_you_mean(name, numbers)
+                or f" The classes are {some_of(numbers)}. To add one, list all in classes=."
+            )
+            raise OptionError(f"{place} has the new label {name!r:.80}, which is no class.{hint}")
+        return number
+
+    changes: dict[str, Any] = {}
+    for key, cell, place in cells:
+        if cell == "":
+            continue
+        if index.labels.ndim == 1:
+            label: Any = number_of(composed(str(cell)), place)
+        else:
+            label = np.zeros(len(numbers), np.float32)
+            label[[number_of(tag, place) for tag in tags_of(cell, spec.label_separator)]] = 1
+        if not np.array_equal(changes.setdefault(composed(key), label), label):
+            raise OptionError(f"{place} gives {key} a second new label. Keep one row for it.")
+    return changes
+
+
+def relabelled(index: Index, changes: Mapping[str, Any]) -> Index:
+    """Returns the index with the labels that `new_labels` gave."""
+    assert isinstance(index.labels, np.ndarray)
+    labels, keys = index.labels.copy(), []
+    for row, key in enumerate(index.objects.keys if changes else ()):
+        if (label := changes.get(composed(key))) is not None and not np.array_equal(labels[row], label):
+            labels[row] = label
+            keys.append(key)
+    noun = f"{index.split} image" if index.split else "image"
+    return replace(index, labels=labels).with_notes(
+        [Note(f"Relabelled {counted(len(keys), noun)}.", keys)] * bool(keys)
+    )
+
+
+def unmatched_warning(
+    option: str, keys: Collection[str], source_keys: Sequence[str], example: str
+) -> list[Note]:
+    """Warns where some of an option's keys are not the source's, and refuses it where none are."""
+    matched = {key for key in map(composed, source_keys if keys else ()) if key in keys}
+    if not (unmatched := [key for key in keys if key not in matched]):
+        return []
+    how = f"A key is a file's whole path below the source, such as {example!r}."
+    if not matched:
+        raise OptionError(f"No key in {option} matches a file: it has {some_of(unmatched, 3)}. {how}")
+    text = f"No file matches {counted(len(unmatched), 'key')} in {option}: {some_of(unmatched, 3)}. {how}"
+    return [Note(text, unmatched, warning=True)]
 
 
 def _text(cell: str) -> str:

@@ -1,4 +1,4 @@
-"""Which files of a listing are images, and the folder of each.
+"""Sorts the files of a listing into images and others, and finds the folder of each.
 
 A million keys must take a fraction of a second, so the work is on the packed bytes, or once a folder.
 """
@@ -6,7 +6,7 @@ A million keys must take a fraction of a second, so the work is on the packed by
 import fnmatch
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -15,23 +15,25 @@ import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
+from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.labelled import composed
-from nbloader.storage.listing import Listing
-from nbloader.storage.packed import PackedStrings
+from nbloader.sources.notes import Note, left_out
+from nbloader.sources.split_names import NO_SPLIT, TRAIN, split_of_folder
+from nbloader.storage.listing import Listing, PackedStrings
 from nbloader.storage.store import Store
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".heic", ".heif", ".npy"),
 )
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".bz2", ".xz")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_WORD = 8
+WORD = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Files:
-    """All that a source holds. A row is a position in the listing."""
+    """All the files that a source holds. A row is a position in the listing."""
 
     store: Store
     listing: Listing
@@ -43,16 +45,13 @@ class Files:
     @classmethod
     def of(cls, store: Store, listing: Listing) -> "Files":
         keys = listing.keys
-        text = np.frombuffer(keys.text + bytes(_WORD), np.uint8)
-        starts, stops = keys.offsets[:-1], keys.offsets[1:]
-        after_slashes = np.concatenate([[0], np.flatnonzero(text == ord("/")) + 1])
-        name_starts = np.maximum(after_slashes[np.searchsorted(after_slashes, stops, "right") - 1], starts)
-        words = np.ndarray((len(text) - _WORD + 1,), "<u8", text, strides=(1,))  # one from every byte
+        text, words = bytes_and_words(keys.text)
+        name_starts, stops = starts_of_names(text, keys.offsets), keys.offsets[1:]
 
         folders, folder_of = _folders(keys, words, name_starts)
         hidden_folders = np.array([_is_hidden(folder) for folder in folders], bool)
         visible = ~hidden_folders[folder_of] & (text[name_starts] != ord(".")) & (name_starts < stops)
-        is_image = _has_image_suffix(words, name_starts, stops)
+        is_image = suffix_lengths(words, name_starts, stops, IMAGE_SUFFIXES) > 0
         images, others = np.flatnonzero(visible & is_image), np.flatnonzero(visible & ~is_image)
         return cls(store, listing, folders, folder_of, images, others)
 
@@ -63,18 +62,18 @@ class Files:
         return np.flatnonzero(np.bincount(self.folder_of[rows])).tolist()
 
     def folders_holding(self, rows: np.ndarray) -> list[str]:
-        """The folders in which these rows lie directly."""
+        """Returns the folders in which these rows lie directly."""
         return [self.folders[each] for each in self.folder_numbers(rows)]
 
     def by_folder(self, rows: np.ndarray, number_of: Callable[[str], int]) -> np.ndarray:
-        """A number for each row, worked out once for each folder."""
+        """Returns a number for each row, worked out once for each folder."""
         numbers = np.zeros(len(self.folders), np.int64)
         held = self.folder_numbers(rows)
         numbers[held] = [number_of(self.folders[each]) for each in held]
         return numbers[self.folder_of[rows]]
 
     def order(self, rows: np.ndarray, base_length: Callable[[str], int]) -> np.ndarray:
-        """The positions in ascending `rows`, as ImageFolder goes: by class folder, by folder, then by name.
+        """Sorts ascending `rows` as ImageFolder does, by class folder, folder and name. Returns positions.
 
         `base_length` says how much of a folder's path lies above the class folder.
         """
@@ -85,6 +84,20 @@ class Files:
         ranks = {folder: rank for rank, folder in enumerate(sorted(self.folders_holding(rows), key=place))}
         return np.argsort(self.by_folder(rows, ranks.__getitem__), kind="stable")
 
+    def wanted(self, rows: np.ndarray, spec: LoaderSpec) -> np.ndarray:
+        """Returns the rows that `include` and `split` do not rule out. Only their loss is worth a warning."""
+        if spec.split:
+            # Validation may be held out of the training folder.
+            asked = (NO_SPLIT, SPLITS.index(spec.split), TRAIN if spec.split == "val" else NO_SPLIT)
+            rows = rows[np.isin(self.by_folder(rows, split_of_folder), asked)]
+        if spec.include:
+            rows = rows[np.fromiter(map(glob_matcher(spec.include), self.keys(rows)), bool, len(rows))]
+        return rows
+
+    def left_out(self, noun: str, why: str, rows: np.ndarray, spec: LoaderSpec) -> list[Note]:
+        """Returns a note on these rows, which is a warning if the options ask for any of them."""
+        return left_out(noun, why, self.keys(rows), warning=len(self.wanted(rows, spec)) > 0)
+
     def require_images(self) -> None:
         if len(self.images):
             return
@@ -92,17 +105,54 @@ class Files:
             raise SourceError(f"{self.store.root} holds only hidden files. Name a folder that holds images.")
         suffixes = Counter(PurePosixPath(key).suffix.lower() for key in self.keys(self.others))
         if any(suffix in _ARCHIVE_SUFFIXES for suffix in suffixes):
-            fix = "Unpack the archive, and name the folder that it makes."
+            fix = (
+                "Unpack it, and name the folder that it makes. Only .zip, .tar, .tar.gz and .tgz "
+                "archives are read in place."
+            )
         else:
-            fix = f"Name a folder with files that end in {', '.join(IMAGE_SUFFIXES)}."
+            fix = (
+                f"Name a folder with files that end in {', '.join(IMAGE_SUFFIXES)}, or give decoder= "
+                "and include=."
+            )
         raise SourceError(f"{self.store.root} holds no images, only {_kinds(suffixes.most_common(4))}. {fix}")
 
 
-def glob_matcher(glob: str) -> Callable[[str], bool]:
-    """`*` crosses slashes, as in the AWS CLI's --include. `**/` also stands for no folder at all."""
-    glob = composed(glob).removeprefix("./")
-    match = re.compile("|".join(map(fnmatch.translate, (glob, glob.replace("**/", ""))))).match
+def glob_matcher(globs: str | Sequence[str]) -> Callable[[str], bool]:
+    """Returns a test for keys that match a glob, or any of several.
+
+    `*` crosses slashes, as in the AWS CLI's --include. `**/` also stands for no folder at all.
+    """
+    tidy = [composed(glob).removeprefix("./") for glob in ([globs] if isinstance(globs, str) else globs)]
+    forms = (form for glob in tidy for form in (glob, glob.replace("**/", "")))
+    match = re.compile("|".join(map(fnmatch.translate, dict.fromkeys(forms)))).match
     return lambda key: bool(match(composed(key)))
+
+
+def bytes_and_words(text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the text as bytes, and as the 64-bit word that starts at each of them."""
+    padded = np.frombuffer(text + bytes(WORD), np.uint8)
+    return padded, np.ndarray((len(text) + 1,), "<u8", padded, strides=(1,))
+
+
+def starts_of_names(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Returns where the last part of each packed path starts."""
+    after_slashes = np.concatenate([[0], np.flatnonzero(text == ord("/")) + 1])
+    return np.maximum(after_slashes[np.searchsorted(after_slashes, offsets[1:], "right") - 1], offsets[:-1])
+
+
+def suffix_lengths(
+    words: np.ndarray, name_starts: np.ndarray, stops: np.ndarray, suffixes: Collection[str]
+) -> np.ndarray:
+    """Returns the length of the suffix that each name ends in, in any letter case, or 0."""
+    found = np.zeros(len(stops), np.int64)
+    for length in {len(suffix) for suffix in suffixes}:
+        wanted = [int.from_bytes(each.encode(), "little") for each in suffixes if len(each) == length]
+        rows = np.flatnonzero((found == 0) & (stops - name_starts > length))
+        endings = words[stops[rows] - length] & np.uint64(256**length - 1)
+        found[rows] = length * np.isin(
+            np.frombuffer(endings.tobytes().lower(), "<u8"), np.array(wanted, np.uint64)
+        )
+    return found
 
 
 def _kinds(suffixes: Iterable[tuple[str, int]]) -> str:
@@ -118,13 +168,13 @@ def _is_hidden(folder: str) -> bool:
 
 
 def _folders(keys: PackedStrings, words: np.ndarray, name_starts: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """Neighbouring keys mostly share their folder, so only the first of each run is decoded."""
+    """Numbers the folders. Neighbouring keys mostly share one, so only the first of each run is decoded."""
     starts = keys.offsets[:-1]
     lengths = name_starts - starts
     as_before = np.diff(lengths, prepend=-1) == 0
-    for done in range(0, int(lengths.max(initial=0)), _WORD):
+    for done in range(0, int(lengths.max(initial=0)), WORD):
         rows = np.flatnonzero(as_before & (lengths > done))
-        beyond_folder = (8 * np.maximum(done + _WORD - lengths[rows], 0)).astype(np.uint64)
+        beyond_folder = (8 * np.maximum(done + WORD - lengths[rows], 0)).astype(np.uint64)
         as_before[rows] = (words[starts[rows] + done] ^ words[starts[rows - 1] + done]) << beyond_folder == 0
 
     firsts = np.flatnonzero(~as_before)
@@ -132,13 +182,3 @@ def _folders(keys: PackedStrings, words: np.ndarray, name_starts: np.ndarray) ->
     spans = zip(starts[firsts].tolist(), name_starts[firsts].tolist(), strict=True)
     runs = np.array([numbers.setdefault(keys.text[start:stop], len(numbers)) for start, stop in spans], int)
     return [folder.decode(errors="surrogateescape") for folder in numbers], runs[np.cumsum(~as_before) - 1]
-
-
-def _has_image_suffix(words: np.ndarray, name_starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    found = np.zeros(len(stops), bool)
-    for length in {len(suffix) for suffix in IMAGE_SUFFIXES}:
-        wanted = [int.from_bytes(each.encode(), "little") for each in IMAGE_SUFFIXES if len(each) == length]
-        rows = np.flatnonzero(~found & (stops - name_starts > length))
-        endings = words[stops[rows] - length] & np.uint64(256**length - 1)
-        found[rows] = np.isin(np.frombuffer(endings.tobytes().lower(), "<u8"), np.array(wanted, np.uint64))
-    return found

@@ -1,77 +1,217 @@
-"""From a source and its options to the samples of each split."""
+"""Finds the samples of each split of a source.
 
+    open and list -> tell images from other files -> label -> divide into splits -> select
+
+A source of shards brings its own samples. The sources of a list go through the first steps one by one.
+"""
+
+import posixpath
 import time
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nbloader.errors import OptionError
 from nbloader.formatting import counted
 from nbloader.options.spec import OPTIONS, SPLITS, LoaderSpec
+from nbloader.sources import annotations, source_lists
 from nbloader.sources.files import Files
-from nbloader.sources.folders import label_by_folders, without_labels
-from nbloader.sources.index import Index, Note, labels_at
+from nbloader.sources.folders import CONTAINERS, label_by_folders, without_labels
+from nbloader.sources.index import Index, Splits
 from nbloader.sources.labelled import Labelled
-from nbloader.sources.labelling.by_file import label_by_file, unused_label_files
-from nbloader.sources.labelling.by_function import label_by_function
-from nbloader.sources.selecting import Splits, select
-from nbloader.sources.shards.reading import written_samples
-from nbloader.storage.opening import open_store
+from nbloader.sources.labelling.hints import unused_label_files
+from nbloader.sources.labelling.joining import join
+from nbloader.sources.labelling.reading import is_relative, read_entries, refuse_columns
+from nbloader.sources.notes import Note, some_of
+from nbloader.sources.selecting import require_options_fit, select
+from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
+from nbloader.sources.shards.opening import OpenedSource, open_source, shard_samples
+from nbloader.sources.split_names import NO_SPLIT, TRAIN, loose_splits, split_of_folder, takes_loose_splits
+from nbloader.storage.listing import Listing, PackedStrings
+
+#: Pictures in formats that only a `decoder` can read, as against the documents that lie in any data set.
+_UNREAD_SUFFIXES = (".dcm", ".jp2", ".jxl", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw", ".nii", ".fits")
+
+#: The splits of a source, and the keys of all its samples, among them those that the labels left out.
+Found = tuple[Splits, PackedStrings]
 
 
 def find_samples(spec: LoaderSpec, *, all_splits: bool = False) -> Splits:
-    """Every split of the source, in the order of SPLITS; `{None: index}` where it has none."""
-    store = open_store(spec.source, spec)
-    listing = store.list()
-    if (found := written_samples(store, listing, spec)) is None:
-        files = Files.of(store, listing)
-        files.require_images()
-        found = _indexes(files, _label(files, spec))
-    if list(found) == ["train"] and not spec.split:  # there is nothing to choose among
+    """Returns every split of the source in the order of SPLITS, or `{None: index}` where it has none.
+
+    `all_splits` says that the caller takes them all. Without it or `spec.split`, loose names such as
+    training_set/ are not read as splits, since that would turn a call that gives one loader into an error.
+    """
+    require_options_fit(spec)
+    loose = takes_loose_splits(spec, all_splits)
+    if isinstance(spec.source, str):
+        found, keys = _read_source(open_source(spec.source, spec), spec, loose)
+    else:
+        found, keys = _read_sources(spec, loose)
+    if list(found) == ["train"] and not spec.split:  # There is nothing to choose among.
         found = {None: replace(found["train"], split=None)}
-    return select(found, spec)
+    return annotations.finish(select(found, keys, spec), spec)
 
 
-def _label(files: Files, spec: LoaderSpec) -> Labelled:
-    if isinstance(spec.labels, str) and spec.labels not in OPTIONS["labels"].kind.words:
-        return label_by_file(files, spec.labels, spec)
-    if spec.key_column or spec.label_column:
+def one_split(splits: Splits, spec: LoaderSpec) -> Index:
+    """Returns the split that `spec.split` names, or the whole of a source that has none."""
+    if spec.split in splits:
+        return splits[spec.split]
+    if None in splits:
         raise OptionError(
-            "key_column and label_column are columns of a label file. Name the file in labels=."
+            f"{spec.source} has no splits, so there is no {spec.split!r}. "
+            "Leave split out, or hold one out with val_fraction."
         )
-    if callable(spec.labels):
-        return label_by_function(files, spec.labels, spec)
-    if spec.labels == "none":
-        return without_labels(files, spec)
-    labelled = label_by_folders(files, spec)
-    return replace(labelled, notes=[*labelled.notes, *unused_label_files(files, bool(labelled.classes))])
+    names = ", ".join(map(str, splits))
+    if spec.split:
+        raise OptionError(f"{spec.source} has no split {spec.split!r}, only {names}.")
+    raise OptionError(
+        f'{spec.source} has the splits {names}. Choose one with split="{next(iter(splits))}", '
+        "or get them all from nbloader.load_splits."
+    )
+
+
+def _read_source(opened: OpenedSource, spec: LoaderSpec, loose: bool) -> Found:
+    spec = opened.spec or spec
+    notes = _saved_listing_warning(opened.listing)
+    # The names of shards give their splits in any case.
+    if (found := shard_samples(opened, spec, partial(_label, loose=True))) is not None:
+        keys, file_split = PackedStrings.join([index.objects.keys for index in found.values()]), NO_SPLIT
+    else:
+        found, file_split = _read_files(Files.of(opened.store, opened.listing), spec, loose)
+        keys, notes = opened.listing.keys, [*opened.notes, *notes]
+    found = _as_named_split(found, file_split, spec)
+    return {split: index.with_notes(notes) for split, index in found.items()}, keys
+
+
+def _read_sources(spec: LoaderSpec, loose: bool) -> Found:
+    specs = [source_lists.spec_for(place, spec) for place in range(len(spec.source))]
+    opened = [open_source(str(each.source), each) for each in specs]
+    has_own_labels = isinstance(spec.labels, str) and (_is_word(spec.labels) or is_relative(spec.labels))
+    if has_own_labels or any(map(_holds_shards, opened)):
+        parts = [_read_source(*pair, loose) for pair in zip(opened, specs, strict=True)]
+        keys = PackedStrings.join(
+            [source_lists.placed_keys(place, part[1]) for place, part in enumerate(parts)]
+        )
+        return source_lists.join_sources([part[0] for part in parts]), keys
+
+    # One table or function labels them all, so they are read as one listing.
+    store = source_lists.JoinedStore([each.store for each in opened])
+    notes = source_lists.overlap_warnings(store.parts)
+    notes += [note for each in opened for note in (*each.notes, *_saved_listing_warning(each.listing))]
+    listing = source_lists.join_listings([each.listing for each in opened])
+    return _read_source(OpenedSource(store, listing, tuple(notes)), spec, loose)
+
+
+def _holds_shards(opened: OpenedSource) -> bool:
+    return opened.shards is not None or any(listed(opened.listing, name) for name in (MANIFEST, JOB))
+
+
+def _read_files(files: Files, spec: LoaderSpec, loose: bool) -> tuple[Splits, int]:
+    """Returns the splits of a source whose files are the samples, and the split that its label file names."""
+    files = annotations.with_decoder_files(files, spec)
+    files.require_images()
+    pairs = annotations.find_masks(files, spec)
+    labelled = _label(pairs.files, spec, loose)
+    if isinstance(spec.labels, str) and spec.labels == "auto":
+        hints = annotations.hints(pairs.files, spec)
+        labelled = labelled.with_notes(
+            hints or ([] if spec.masks else unused_label_files(pairs.files, labelled))
+        )
+    labelled = labelled.with_notes(_ignored_files_notes(files, labelled, spec))
+    return pairs.attach(_indexes(files, labelled)), labelled.file_split
+
+
+def _label(files: Files, spec: LoaderSpec, loose: bool) -> Labelled:
+    if not _is_word(spec.labels):
+        return join(files, read_entries(files, spec), spec, loose)
+    refuse_columns(spec)
+    if spec.label_separator:
+        raise OptionError("label_separator splits the labels of a table or function. Name that in labels=.")
+    return without_labels(files, spec) if spec.labels == "none" else label_by_folders(files, spec, loose)
+
+
+def _is_word(labels: object) -> bool:
+    return isinstance(labels, str) and labels in OPTIONS["labels"].kind.words
 
 
 def _indexes(files: Files, labelled: Labelled) -> Splits:
-    notes = (*labelled.notes, *_listing_notes(files, labelled))
-
-    def index_of(split: str | None, chosen: np.ndarray) -> Index:
-        rows = labelled.rows[chosen]
-        is_whole = len(rows) == len(files.listing) and (np.diff(rows) > 0).all()
-        objects = files.listing if is_whole else files.listing.take(rows)
-        labels = labels_at(labelled.labels, chosen)
-        return Index(files.store, objects, labels, labelled.classes, split, notes)
+    def index_of(split: str | None, part: Labelled) -> Index:
+        is_whole = len(part.rows) == len(files.listing) and (np.diff(part.rows) > 0).all()
+        objects = files.listing if is_whole else files.listing.take(part.rows)
+        return Index(
+            files.store,
+            objects,
+            part.labels,
+            part.classes,
+            split,
+            tuple(part.notes),
+            columns=part.columns,
+            is_corrected=part.is_corrected,
+        )
 
     if labelled.splits is None:
-        return {None: index_of(None, np.arange(len(labelled.rows)))}
+        return {None: index_of(None, labelled)}
     members = {split: np.flatnonzero(labelled.splits == number) for number, split in enumerate(SPLITS)}
-    return {split: index_of(split, chosen) for split, chosen in members.items() if len(chosen)}
+    return {split: index_of(split, labelled.take(chosen)) for split, chosen in members.items() if len(chosen)}
 
 
-def _listing_notes(files: Files, labelled: Labelled) -> list[Note]:
-    notes = []
+def _as_named_split(found: Splits, file_split: int, spec: LoaderSpec) -> Splits:
+    """Deals with a source that has no splits and is itself one, such as data/val or what val.csv lists."""
+    if list(found) != [None]:
+        return found
+    whole = found[None]
+    roots = [part.root for part in getattr(whole.store, "parts", [whole.store])]
+    names = [_own_name(root) for root in roots]
+    if spec.split:
+        number = SPLITS.index(spec.split)
+        is_named = number == file_split or all(number in loose_splits(name) for name in names)
+        # val_fraction and folds make splits of their own, among which `split` then chooses.
+        is_divided = spec.val_fraction or spec.folds
+        return {spec.split: replace(whole, split=spec.split)} if is_named and not is_divided else found
+    numbers = {split_of_folder(name) for name in names} if file_split == NO_SPLIT else {file_split}
+    is_augmented = isinstance(spec.transform, str) and spec.transform == "auto"
+    if len(numbers) > 1 or min(numbers) <= TRAIN or not is_augmented or spec.val_fraction or spec.folds:
+        return found
+    split = SPLITS[numbers.pop()]
+    text = (
+        f"The {'source' if file_split == NO_SPLIT else 'label file'} is named as a {split} split, but "
+        "is loaded "
+        f'for training, with random crops and shuffling. To load it as held out, give split="{split}".'
+    )
+    return {None: whole.with_notes([Note(text, warning=True)])}
+
+
+def _own_name(root: str) -> str:
+    """Returns the last part of a source's path that says something: val for data/val/images or val.zip."""
+    *_, parent, name = ["", "", *root.replace("\\", "/").split("/")]
+    return (parent if name.lower() in CONTAINERS else name).partition(".")[0]
+
+
+def _ignored_files_notes(files: Files, labelled: Labelled, spec: LoaderSpec) -> list[Note]:
     ignored = np.ones(len(files.listing), bool)
     ignored[files.images] = ignored[labelled.read] = False
-    if ignored.any():
-        keys = files.keys(np.flatnonzero(ignored))
-        notes.append(Note(f"Ignored {counted(len(keys), 'hidden or non-image file')}.", keys))
-    if files.listing.saved_at is not None:
-        minutes = max(int(time.time() - files.listing.saved_at) // 60, 0)
-        age = counted(minutes, "minute") if minutes < 120 else counted(minutes // 60, "hour")
-        notes.append(Note(f"Used the listing saved {age} ago. refresh=True lists again."))
+    keys = files.keys(np.flatnonzero(ignored))
+    notes = [Note(f"Ignored {counted(len(keys), 'hidden or non-image file')}.", keys)] if len(keys) else []
+    others = files.others[ignored[files.others]]
+    unread = others[np.array([key.lower().endswith(_UNREAD_SUFFIXES) for key in files.keys(others)], bool)]
+    if len(keys := files.keys(files.wanted(unread, spec))):
+        suffixes = Counter(posixpath.splitext(key)[1].lower() for key in keys)
+        text = (
+            f"nbloader cannot decode {counted(len(keys), 'picture')} among them, ending in "
+            f"{some_of(suffixes)}. "
+            "To load those, give decoder= and include=."
+        )
+        notes.append(Note(text, keys, warning=True))
     return notes
+
+
+def _saved_listing_warning(listing: Listing) -> list[Note]:
+    if listing.saved_at is None:
+        return []
+    minutes = max(int(time.time() - listing.saved_at) // 60, 0)
+    age = counted(minutes, "minute") if minutes < 120 else counted(minutes // 60, "hour")
+    text = f"Used the listing saved {age} ago, which lacks any file added since. refresh=True lists again."
+    return [Note(text, warning=True)]

@@ -1,4 +1,4 @@
-"""Splits and classes from the names of folders."""
+"""Reads splits and classes from the names of folders."""
 
 import re
 from collections.abc import Collection
@@ -10,76 +10,66 @@ from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.files import Files
-from nbloader.sources.index import UNLABELLED, Note
-from nbloader.sources.labelled import NO_SPLIT, Labelled, composed, split_number
-from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.index import UNLABELLED
+from nbloader.sources.labelled import Labelled, composed
+from nbloader.sources.notes import Note, some_of
+from nbloader.sources.split_names import (
+    NO_SPLIT,
+    TEST,
+    TRAIN,
+    loose_splits,
+    merged_splits_warning,
+    split_number,
+    split_pair,
+    splits_of_siblings,
+)
 
 #: A folder of such a name, with no other beside it, is a container and not a class.
-_CONTAINERS = ("images", "image", "imgs", "img", "jpegimages", "unknown", "unlabeled", "unlabelled")
+CONTAINERS = ("images", "image", "imgs", "img", "jpegimages", "unknown", "unlabeled", "unlabelled")
 _LEFT_OUT = -2
 
 
 class SplitFolders(NamedTuple):
-    base: str  # the folder that holds them
-    names: list[str]
+    """The folders that hold a source's splits."""
 
-    def top_of(self, folder: str) -> str | None:
-        """The path of the split folder in which a folder lies."""
-        name = _name_below(self.base, folder)
-        return f"{self.base}{name}/" if name in self.names else None
+    base: str  # the folder that holds them, or that holds the class folders
+    numbers: dict[str, int]  # the position in SPLITS of each, by name
+    in_classes: bool = False  # as in cat/train/ and dog/train/
+
+    @property
+    def is_loose(self) -> bool:
+        return self.in_classes or NO_SPLIT in map(split_number, self.numbers)
+
+    def name_of(self, folder: str) -> str:
+        """Returns the name of the folder, above or at this one, that could be its split's."""
+        base = f"{self.base}{_name_below(self.base, folder)}/" if self.in_classes else self.base
+        return _name_below(base, folder)
 
     def number_of(self, folder: str) -> int:
-        return split_number(_name_below(self.base, folder))
+        return self.numbers.get(self.name_of(folder), NO_SPLIT)
 
-
-def find_split_folders(folders: Collection[str], spec: LoaderSpec) -> SplitFolders | None:
-    """The split folders above these folders of images, if that is what they are."""
-    base = _below_wrappers("", folders)
-    names = _names_below(base, folders)
-    splits = [name for name in names if split_number(name) != NO_SPLIT]
-    others = [name for name in names if name not in splits]
-    if not splits:
-        return None
-    if others:
-        is_vehicle = [name.lower() for name in splits] == ["train"]  # as in CIFAR-100
-        if is_vehicle and all(f"{base}{name}/" in folders for name in names):
-            return None
-        if spec.labels == "folders" and (not spec.split or spec.val_fraction):
-            return None
-        if spec.labels == "auto" and not spec.split:
-            raise SourceError(
-                f"{spec.source} has folders named as splits ({some_of(splits)}) beside others "
-                f'({some_of(others)}). Give labels="folders" if they are all classes, or '
-                f'split="{SPLITS[split_number(splits[0])]}" to load a split and leave the others out.'
-            )
-        if not spec.split:
-            return None
-    return SplitFolders(base, splits)
-
-
-def splits_of(files: Files, rows: np.ndarray, found: SplitFolders) -> tuple[np.ndarray, list[Note]]:
-    """Each row's split, and a note on those that have none."""
-    splits = files.by_folder(rows, found.number_of)
-    return splits, left_out("image", "outside the split folders", files.keys(rows[splits == NO_SPLIT]))
+    def note(self) -> Note:
+        taken = ", ".join(f"{name!r} as {SPLITS[number]}" for name, number in self.numbers.items())
+        return Note(f"Took the folders {taken}{', inside each class folder' * self.in_classes}.")
 
 
 def without_labels(files: Files, spec: LoaderSpec) -> Labelled:
-    rows, splits, notes = files.images[files.order(files.images, lambda folder: 0)], None, list[Note]()
-    if found := find_split_folders(dict.fromkeys(files.folders_holding(rows)), spec):
-        splits, notes = splits_of(files, rows, found)
-        rows, splits = rows[splits != NO_SPLIT], splits[splits != NO_SPLIT]
+    """Takes every image, with its split but no label."""
+    rows = files.images[files.order(files.images, lambda folder: 0)]
+    rows, splits, _, notes = _split_by_folders(files, rows, spec, loose=False)
     return Labelled(rows, np.full(len(rows), UNLABELLED), splits=splits, notes=notes)
 
 
-def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
-    rows, splits, notes = files.images, None, list[Note]()
+def label_by_folders(files: Files, spec: LoaderSpec, loose: bool = False) -> Labelled:
+    """Labels each image by its class folder. `loose` says whether loose names of splits count."""
+    rows, splits, found, notes = _split_by_folders(files, files.images, spec, loose)
     folders = dict.fromkeys(files.folders_holding(rows))
     groups: dict[str, Collection[str]] = {"": folders}
-    if found := find_split_folders(folders, spec):
-        splits, notes = splits_of(files, rows, found)
-        rows, splits = rows[splits != NO_SPLIT], splits[splits != NO_SPLIT]
-        tops = [f"{found.base}{name}/" for name in sorted(found.names, key=split_number)]
-        groups = {top: {each for each in folders if found.top_of(each) == top} for top in tops}
+    if found and not found.in_classes:
+        groups = {
+            f"{found.base}{name}/": {each for each in folders if found.name_of(each) == name}
+            for name in sorted(found.numbers, key=found.numbers.__getitem__)
+        }
 
     spellings: set[str] = set()
     bases: dict[str, str] = {}  # for each folder, the path above its class folder
@@ -87,7 +77,7 @@ def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
     for top, group in groups.items():
         base = _below_wrappers(top, group, spellings)
         names = _names_below(base, group)
-        if len(names) == 1 and names[0] not in spellings and _is_container(names[0], spec):
+        if len(names) == 1 and names[0] not in spellings and _is_container(names[0], found, spec):
             names = []
         spellings.update(names)
         bases.update(dict.fromkeys(group, base))
@@ -95,7 +85,7 @@ def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
             unlabelled.update(group)
         elif base != top:
             notes.append(Note(f"The class folders are in {base}."))
-    if found and found.base:
+    if found and found.base and not found.in_classes:
         notes.append(Note(f"The split folders are in {found.base}."))
     if spec.labels == "folders" and not spellings:
         raise SourceError(
@@ -111,21 +101,112 @@ def label_by_folders(files: Files, spec: LoaderSpec) -> Labelled:
         return numbers.get(composed(_name_below(bases[folder], folder)), _LEFT_OUT)
 
     labels = files.by_folder(rows, label_of)
-    notes += left_out("loose image", "beside the class folders", files.keys(rows[labels == _LEFT_OUT]))
+    notes += files.left_out("loose image", "beside the class folders", rows[labels == _LEFT_OUT], spec)
     if classes and unlabelled:
         keys = files.keys(rows[labels == UNLABELLED])
         bare = some_of(top for top, group in groups.items() if unlabelled.issuperset(group))
-        notes.append(Note(f"No class folders in {bare}: {counted(len(keys), 'image')} with label -1.", keys))
+        text = f"No class folders in {bare}: {counted(len(keys), 'image')} with label -1."
+        # Only a test split is expected to come without labels.
+        lacking = files.wanted(rows[(labels == UNLABELLED) & (splits != TEST)], spec)
+        fix = " If a file holds their labels, name it in labels=." * bool(len(lacking))
+        notes.append(Note(text + fix, keys, warning=bool(fix)))
     if spec.classes is None:
         notes += _number_order_warning(classes)
 
     order = files.order(rows, lambda folder: len(bases[folder]))
     order = order[labels[order] != _LEFT_OUT]
-    return Labelled(rows[order], labels[order], classes, None if splits is None else splits[order], notes)
+    return Labelled(rows, labels, classes, splits, notes, is_corrected=bool(found and found.is_loose)).take(
+        order
+    )
 
 
-def _is_container(name: str, spec: LoaderSpec) -> bool:
-    return spec.labels == "auto" and (name.lower() in _CONTAINERS or split_number(name) != NO_SPLIT)
+def loose_split_folders(folders: Collection[str]) -> SplitFolders | None:
+    """Finds splits under loose names, such as training_set/ beside test_set/, or inside class folders."""
+    if not any("train" in folder.lower() for folder in folders):
+        return None
+    base = _below_wrappers("", folders)
+    names = _names_below(base, folders)
+    if numbers := splits_of_siblings(names):
+        found = SplitFolders(base, numbers)
+        return found if found.is_loose else None
+    if len(names) < 2 or split_pair(names) or any(split_number(name) > TRAIN for name in names):
+        return None
+    found = SplitFolders(base, {}, in_classes=True)
+    inner = sorted({found.name_of(folder) for folder in folders if _name_below(base, folder)})
+    return found._replace(numbers=numbers) if (numbers := splits_of_siblings(inner)) else None
+
+
+def split_folders_warning(files: Files, rows: np.ndarray, spec: LoaderSpec) -> list[Note]:
+    """Warns where the rows, which are loaded as one set, lie in folders for training and for testing."""
+    folders = files.folders_holding(files.wanted(rows, spec.replace(split=None)))
+    pair = split_pair({name for folder in folders for name in folder.split("/")})
+    layout = loose_split_folders(folders)
+    if not (pair or layout):
+        return []
+    names = list(layout.numbers) if layout else pair or ()
+    keys = [folder for folder in folders if not set(folder.split("/")).isdisjoint(names)]
+    fix = (
+        "choose the images with include=, as in "
+        f'include="*{next(name for name in names if loose_splits(name) == (TRAIN,))}/*"'
+    )
+    if layout:
+        return [merged_splits_warning(f"The folders {some_of(names)}", keys, spec, fix)]
+    text = (
+        f"The folders {some_of(names)} look like splits, but others beside them do not, so held-out and "
+        f"training images are loaded together. To keep them apart, {fix}, or name one as the source."
+    )
+    return [Note(text, keys, warning=True)]
+
+
+def _split_by_folders(
+    files: Files, rows: np.ndarray, spec: LoaderSpec, loose: bool
+) -> tuple[np.ndarray, np.ndarray | None, SplitFolders | None, list[Note]]:
+    """Returns the rows that are kept, their splits, the split folders, and notes."""
+    folders = dict.fromkeys(files.folders_holding(rows))
+    layout = loose_split_folders(folders)
+    are_classes = spec.labels == "folders" and not (layout and layout.in_classes)
+    layout = None if are_classes else layout
+    found = layout if layout and loose else _exact_split_folders(folders, spec, layout)
+    if found is None:
+        return rows, None, None, [] if are_classes else split_folders_warning(files, rows, spec)
+    splits = files.by_folder(rows, found.number_of)
+    notes = [found.note()] if found.is_loose else []
+    notes += files.left_out("image", "outside the split folders", rows[splits == NO_SPLIT], spec)
+    return rows[splits != NO_SPLIT], splits[splits != NO_SPLIT], found, notes
+
+
+def _exact_split_folders(
+    folders: Collection[str], spec: LoaderSpec, layout: SplitFolders | None
+) -> SplitFolders | None:
+    """Finds the folders named train, val and test. `layout` is taken where they mix with other names."""
+    base = _below_wrappers("", folders)
+    names = _names_below(base, folders)
+    splits = [name for name in names if split_number(name) != NO_SPLIT]
+    others = [name for name in names if name not in splits]
+    if not splits:
+        return None
+    if others:
+        is_vehicle = [name.lower() for name in splits] == ["train"]  # as in CIFAR-100
+        if is_vehicle and all(f"{base}{name}/" in folders for name in names):
+            return None
+        if spec.labels == "folders" and (not spec.split or spec.val_fraction):
+            return None
+        if spec.labels == "auto" and not spec.split:
+            if layout:
+                return layout
+            raise SourceError(
+                f"{spec.source} has folders named as splits ({some_of(splits)}) beside others "
+                f'({some_of(others)}). Give labels="folders" if they are all classes, or '
+                f'split="{SPLITS[split_number(splits[0])]}" to load a split and leave the others out.'
+            )
+        if not spec.split:
+            return None
+    return SplitFolders(base, {name: split_number(name) for name in splits})
+
+
+def _is_container(name: str, found: SplitFolders | None, spec: LoaderSpec) -> bool:
+    is_split = split_number(name) != NO_SPLIT or bool(found and found.is_loose and loose_splits(name))
+    return spec.labels == "auto" and (name.lower() in CONTAINERS or is_split)
 
 
 def _name_below(base: str, folder: str) -> str:
@@ -137,7 +218,7 @@ def _names_below(base: str, folders: Collection[str]) -> list[str]:
 
 
 def _below_wrappers(base: str, folders: Collection[str], classes: Collection[str] = ()) -> str:
-    """Goes down through folders that stand alone and only hold other folders."""
+    """Descends through folders that stand alone and only hold other folders."""
     while len(names := _names_below(base, folders)) == 1 and names[0] not in classes:
         if not base and split_number(names[0]) != NO_SPLIT:
             break

@@ -1,57 +1,79 @@
-"""What every way of labelling gives."""
+"""Every way of labelling gives a `Labelled`: the chosen rows of a listing, with their labels and splits."""
 
-import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.index import Note
+from nbloader.sources.index import UNLABELLED, columns_at, labels_at
+from nbloader.sources.notes import Note
+from nbloader.sources.split_names import NO_SPLIT as NO_SPLIT
+from nbloader.sources.split_names import split_number as split_number
+from nbloader.sources.split_names import split_of_file as split_of_file
+from nbloader.sources.split_names import split_of_folder as split_of_folder
 
 BACKGROUND = "__background__"
-NO_SPLIT = -1
-
-_SPLIT_NUMBERS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2, "testing": 2}
-_FILLER_WORDS = ("image", "images", "img", "imgs", "jpg", "jpeg", "png", "set", "data", "files", "v")
 
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    rows: np.ndarray  # of the source's listing, each at most once
+    """The samples of a source in their order, before they are divided into an Index for each split."""
+
+    rows: np.ndarray  # of the source's listing. Only a DataFrame can repeat one
     labels: np.ndarray | Boxes
     classes: tuple[str, ...] = ()
     splits: np.ndarray | None = None  # for each row, a position in SPLITS; None where nothing says
     notes: Sequence[Note] = ()
     read: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the rows that held the labels
+    columns: Mapping[str, np.ndarray] = field(
+        default_factory=dict
+    )  # the label table's, with a value for each row
+    file_split: int = NO_SPLIT  # the split that the one label file is named for
+    is_corrected: bool = False  # as in Index
 
+    def take(self, positions: np.ndarray) -> "Labelled":
+        return replace(
+            self,
+            rows=self.rows[positions],
+            labels=labels_at(self.labels, positions),
+            splits=None if self.splits is None else self.splits[positions],
+            columns=columns_at(self.columns, positions),
+        )
 
-def split_number(name: str) -> int:
-    """The position in SPLITS that a folder's name or a cell stands for, or NO_SPLIT."""
-    return _SPLIT_NUMBERS.get(name.lower(), NO_SPLIT)
-
-
-def split_of_folder(path: str) -> int:
-    """The first split among a path's folders, as in images/val/, train2017/ or test_images/."""
-    for folder in path.split("/"):
-        words = [word for word in _words(folder) if word not in _FILLER_WORDS]
-        if len(words) == 1 and words[0] in _SPLIT_NUMBERS:
-            return _SPLIT_NUMBERS[words[0]]
-    return NO_SPLIT
-
-
-def split_of_file(key: str) -> int:
-    """The one split that a label file's name has as a word, as in instances_val2017.json; or its folder's."""
-    folder, _, name = key.rpartition("/")
-    numbers = set(map(split_number, _words(name))) - {NO_SPLIT}
-    return numbers.pop() if len(numbers) == 1 else split_of_folder(folder)
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
+    def with_notes(self, notes: Sequence[Note]) -> "Labelled":
+        return replace(self, notes=[*self.notes, *notes])
 
 
 def composed(text: str) -> str:
-    """One spelling of accents: macOS writes them apart from their letters."""
+    """Gives accents one spelling: macOS writes them apart from their letters."""
     return unicodedata.normalize("NFC", text)
+
+
+def are_positions(classes: Sequence[str]) -> bool:
+    """Tells whether the classes are the bare numbers from 0, to which other sources can give names."""
+    return all(name == str(number) for number, name in enumerate(n for n in classes if n != BACKGROUND))
+
+
+def join_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Joins class lists by name. A list that has every name keeps its order, and else they are sorted."""
+    names = {name for classes in lists for name in classes}
+    whole = next((classes for classes in lists if len(classes) == len(names)), None)
+    return whole or tuple(sorted(names, key=lambda name: (name != BACKGROUND, name)))
+
+
+def with_classes(labels: np.ndarray, old: Sequence[str], new: Sequence[str]) -> np.ndarray:
+    """Moves class indices, or the entries of multi-label vectors, to another class list.
+
+    An index whose class the new list lacks becomes UNLABELLED.
+    """
+    positions = {name: number for number, name in enumerate(new)}
+    numbers = np.array([*(positions.get(name, UNLABELLED) for name in old), UNLABELLED], np.int64)
+    if labels.ndim == 1:
+        return numbers[labels]
+    kept = np.flatnonzero(numbers != UNLABELLED)
+    vectors = np.zeros((len(labels), len(new)), np.float32)
+    vectors[:, numbers[kept]] = labels[:, kept]
+    vectors[labels[:, 0] == UNLABELLED] = UNLABELLED
+    return vectors

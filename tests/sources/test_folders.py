@@ -132,8 +132,8 @@ def test_numbered_folders_sort_as_text_with_a_warning(source):
 
 
 def test_no_images(source):
-    with pytest.raises(SourceError, match=r"no images, only 1 \.zip file\. Unpack"):
-        find(source("photos.zip"))
+    with pytest.raises(SourceError, match=r"no images, only 1 \.7z file\. Unpack"):
+        find(source("photos.7z"))
 
 
 def test_folders_were_asked_for(disk):

@@ -1,23 +1,38 @@
-"""CSV and TSV, as spreadsheets and people write them."""
+"""Reads CSV and TSV as spreadsheets and people write them, and lists with a space before the label."""
 
 import csv
+import re
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
+from nbloader.sources.columns import Cells
 from nbloader.sources.formats import COULD_BE, NO
-from nbloader.sources.index import Note
-from nbloader.sources.labelling.columns import KEY_NAMES, SAMPLE_ROWS, Row, is_column_name, plain, read_table
 from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import MOST_LINE_LENGTH, LabelFile
 from nbloader.sources.labelling.matching import Matcher, has_image_suffix
+from nbloader.sources.labelling.tables import (
+    KEY_NAMES,
+    MOST_COLUMNS,
+    SAMPLE_ROWS,
+    Table,
+    is_column_name,
+    plain,
+    read_table,
+)
+from nbloader.sources.notes import Note
+from nbloader.storage.listing import PackedStrings
 
 NAME = "CSV or TSV"
 _DELIMITERS = ",;\t|"
-_MOST_COLUMNS = 50_000
+_CELLS_AT_ONCE = 2**10  # few, so that the rows' lists are freed before the garbage collector looks at them
+_NUMBERS = re.compile(r"[-+.\d\s]+")
+
+Row = tuple[int, list[str]]  # a line's number and its cells
 
 
 def fit(file: LabelFile) -> int:
@@ -27,30 +42,88 @@ def fit(file: LabelFile) -> int:
 
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     delimiter = delimiter_of(file)
+    if _is_spaced(file, delimiter, matcher):
+        return _read_rows(file, " ", _spaced_rows(file), matcher, spec)
     with open_rows(file, delimiter) as rows:
-        return _read(file, delimiter, rows, matcher, spec)
+        return _read_rows(file, delimiter, rows, matcher, spec)
 
 
-def _read(
+def _read_rows(
     file: LabelFile, delimiter: str, rows: Iterator[Row], matcher: Matcher, spec: LoaderSpec
 ) -> Entries:
     top = list(islice(rows, SAMPLE_ROWS))
     if not top:
         return Entries([], str, None)
-    if max(len(cells) for _, cells in top) > _MOST_COLUMNS:
-        raise SourceError(f"{file.name} has over {_MOST_COLUMNS:,} columns. Put each image on its own line.")
+    if max(len(cells) for _, cells in top) > MOST_COLUMNS:
+        raise SourceError(f"{file.name} has over {MOST_COLUMNS:,} columns. Put each image on its own line.")
     start, has_header = _start([[cell.strip() for cell in cells] for _, cells in top], matcher, spec)
     names = [cell.strip() for cell in top[start][1]]
     if not has_header:
         names = [str(number) for number in range(1, len(names) + 1)]
-    sample = list(_of_width(top[start + has_header :], len(names), file))
-    entries = read_table(file, names, sample, _of_width(rows, len(names), file), matcher, spec)
-    entries.decimal_comma = delimiter != ","
+    lines, columns = _columns(of_width(chain(top[start + has_header :], rows), len(names), file), len(names))
+    table = Table(file.name, names, columns, file.places(lines), decimal_comma=delimiter != ",")
+    entries = read_table(table, matcher, spec)
     if titles := [delimiter.join(cells) for _, cells in top[:start]]:
         entries.notes.append(
             Note(f"Skipped {counted(len(titles), 'line')} above the table in {file.name}.", titles)
         )
     return entries
+
+
+def _columns(rows: Iterator[Row], width: int) -> tuple["array[int]", list[Cells]]:
+    """Returns the rows' line numbers, and their cells packed by column."""
+    lines, parts = array("q"), [[PackedStrings.of([])] for _ in range(width)]
+    while some := list(islice(rows, max(_CELLS_AT_ONCE // width, 256))):
+        numbers, cells = zip(*some, strict=True)
+        lines.extend(numbers)
+        for part, column in zip(parts, zip(*cells, strict=True), strict=True):
+            part.append(PackedStrings.of(column))
+    return lines, [PackedStrings.join(part) for part in parts]
+
+
+def _is_spaced(file: LabelFile, delimiter: str, matcher: Matcher) -> bool:
+    """Tells whether lines such as `1.jpg 0` name images only once they are split at spaces."""
+    lines = [line[:2000] for _, line in islice(file.filled_lines(), SAMPLE_ROWS)]
+
+    def names_image(cells: Iterable[str]) -> bool:
+        return any(matcher.knows(cell.strip('" ')) for cell in cells)
+
+    # The last part of "0 cat/1.jpg" is an image's name too, but no folder is called "0 cat".
+    if any(names_image(line.split(delimiter)) for line in lines) and not _are_numbered(lines, matcher):
+        return False
+    pairs = [_at_spaces(line) for line in lines if delimiter not in line or _ends_of_names(line)]
+    return any(
+        has_image_suffix(first) or matcher.knows(first) or (first.isdecimal() and has_image_suffix(second))
+        for first, second in (pair for pair in pairs if len(pair) == 2)
+    )
+
+
+def _are_numbered(lines: list[str], matcher: Matcher) -> bool:
+    """Tells whether every line is a number, a space and a path, where no key starts like that."""
+    paths = (re.fullmatch(r"\d+ +[^,;\t|]+/[^,;\t|]+", line) for line in lines)
+    return all(paths) and not any(re.search(r"(^|/)\d+ ", folder) for folder in matcher.files.folders)
+
+
+def _spaced_rows(file: LabelFile) -> Iterator[Row]:
+    """Yields each line's image and label. Several numbers after the image are a column each."""
+    sample = [_at_spaces(line) for _, line in islice(file.filled_lines(), SAMPLE_ROWS)]
+    rests = [cells[1] for cells in sample if len(cells) > 1 and _NUMBERS.fullmatch(cells[1])]
+    are_columns = 2 * len(rests) >= len(sample) and len({len(rest.split()) for rest in rests}) == 1
+    for number, line in file.filled_lines():
+        first, *rest = _at_spaces(line)
+        yield number, [first, *(rest[0].split() if rest and are_columns else rest)]
+
+
+def _ends_of_names(line: str) -> list[int]:
+    """Returns where the words end that have an image's extension and are followed by more."""
+    return [word.end() for word in re.finditer(r"\.\w+(?=\s)", line) if has_image_suffix(f"a{word[0]}")]
+
+
+def _at_spaces(line: str) -> list[str]:
+    """Splits a line after the image's extension, as a name can hold spaces, or else at the first space."""
+    if ends := _ends_of_names(line):
+        return [line[: ends[0]], line[ends[0] :].strip()]
+    return line.split(maxsplit=1)
 
 
 def delimiter_of(file: LabelFile) -> str:
@@ -73,7 +146,7 @@ def open_rows(file: LabelFile, delimiter: str) -> Iterator[Iterator[Row]]:
 
 
 def _rows(file: LabelFile, delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank."""
+    """Yields the rows that are not blank."""
     reader = csv.reader(file.lines(), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
@@ -87,7 +160,8 @@ def _rows(file: LabelFile, delimiter: str) -> Iterator[Row]:
         ) from None
 
 
-def _of_width(rows: Iterable[Row], width: int, file: LabelFile) -> Iterator[Row]:
+def of_width(rows: Iterable[Row], width: int, file: LabelFile) -> Iterator[Row]:
+    """Fills short rows with empty cells, and refuses rows that have too many."""
     for line, cells in rows:
         if len(cells) != width:
             if "".join(cells[width:]).strip():
@@ -95,12 +169,12 @@ def _of_width(rows: Iterable[Row], width: int, file: LabelFile) -> Iterator[Row]
                     f"{file.line(line)} has {len(cells)} cells, but the table has {width}. "
                     "Put quotation marks around a value that holds the separator."
                 )
-            cells += [""] * (width - len(cells))
+            cells = cells[:width] + [""] * (width - len(cells))
         yield line, cells
 
 
 def _start(rows: list[list[str]], matcher: Matcher, spec: LoaderSpec) -> tuple[int, bool]:
-    """Where the table starts, below any title, and whether that row is a header."""
+    """Returns where the table starts, below any title, and whether that row is a header."""
 
     def names_image(cells: list[str]) -> bool:
         if any(map(has_image_suffix, cells)):

@@ -1,4 +1,4 @@
-"""MXNet's and SageMaker's .lst: an index, one or more labels and a path, with tabs between them."""
+"""Reads MXNet's and SageMaker's .lst: an index, one or more labels and a path, with tabs between them."""
 
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec

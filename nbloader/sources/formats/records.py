@@ -1,22 +1,26 @@
-"""JSON objects with a field for the file, one a line or in a list, such as Hugging Face's metadata.jsonl."""
+"""Reads JSON objects with a field for the file, one a line or in a list, as in metadata.jsonl."""
 
 import re
+from array import array
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
+from nbloader.sources.columns import JsonNumber
 from nbloader.sources.formats import BY_SYNTAX, NO
-from nbloader.sources.labelling.columns import SAMPLE_ROWS, Row, read_table
-from nbloader.sources.labelling.entries import Cell, Entries
+from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
+from nbloader.sources.labelling.tables import MOST_COLUMNS, SAMPLE_ROWS, Table, read_table
 
 NAME = "JSON Lines, or a JSON list of objects"
 # Numbers stay as they are written, like a table's cells.
-_AS_TEXT: dict[str, Any] = {"parse_int": str, "parse_float": str, "parse_constant": lambda _: None}
-_NESTED = "(nested)"
+_AS_TEXT: dict[str, Any] = {
+    "parse_int": JsonNumber,
+    "parse_float": JsonNumber,
+    "parse_constant": lambda _: None,
+}
 
 
 def fit(file: LabelFile) -> int:
@@ -24,24 +28,20 @@ def fit(file: LabelFile) -> int:
 
 
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
-    records = _records(file)
-    top = list(islice(records, SAMPLE_ROWS))
-    names = list(dict.fromkeys(name for _, record in top for name in record))
-    if not names:
+    columns, lines, early = dict[str, list[Any]](), array("q"), 0
+    for line, record in _records(file):
+        for name in () if record.keys() <= columns.keys() else record:
+            if name not in columns and len(columns) < MOST_COLUMNS:
+                columns[name] = [None] * len(lines)
+        for name, column in columns.items():
+            column.append(record.get(name))
+        lines.append(line)
+        early = len(columns) if len(lines) <= SAMPLE_ROWS else early
+    if not early:
         return Entries([], str, None)
-
-    def rows(some: Any) -> Iterator[Row]:
-        return ((line, [_cell(record.get(name)) for name in names]) for line, record in some)
-
-    entries = read_table(file, names, list(rows(top)), rows(records), matcher, spec)
-    if file.head.startswith("["):
-        entries.place = lambda entry, name=file.name: f"{name} item {entry + 1}"  # type: ignore[misc]
-    if isinstance(entries.labels, list) and (_NESTED,) in entries.labels:
-        raise SourceError(
-            f"{entries.place(entries.labels.index((_NESTED,)))} has a nested value as its label. "
-            "Name a field with text or numbers in label_column. For boxes, use COCO, YOLO or Ground Truth."
-        )
-    return entries
+    name = file.name
+    place = (lambda entry: f"{name} item {entry + 1}") if file.head.startswith("[") else file.places(lines)
+    return read_table(Table(name, list(columns), list(columns.values()), place, early=early), matcher, spec)
 
 
 def _records(file: LabelFile) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -58,11 +58,3 @@ def _records(file: LabelFile) -> Iterator[tuple[int, dict[str, Any]]]:
         if not isinstance(record, dict):
             raise SourceError(f"{file.name} item {number} is not a JSON object. Write one for each image.")
     return enumerate(records, 1)
-
-
-def _cell(value: Any) -> Cell:
-    if isinstance(value, list) and all(isinstance(each, str | bool) for each in value):
-        return tuple(map(str, value)) or ""
-    if isinstance(value, list | dict):
-        return (_NESTED,)
-    return "" if value is None else str(value)

@@ -1,1 +1,1 @@
-"""What all label formats share: reading a file, matching its ids to images, making labels of its cells."""
+"""Labels from files, tables and functions: reading them, matching ids to images, and making samples."""

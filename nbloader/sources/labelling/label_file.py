@@ -1,4 +1,4 @@
-"""One label file as text, within the limits, and errors that say where in it something is wrong."""
+"""Reads one label file as text, within the limits. Its errors say where in it something is wrong."""
 
 import codecs
 import io
@@ -22,6 +22,8 @@ _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 @dataclass(frozen=True, eq=False)
 class LabelFile:
+    """The text of a label file, and where it lies."""
+
     url: str
     key: str | None  # None where it lies outside the source
     text: str
@@ -30,8 +32,7 @@ class LabelFile:
     @classmethod
     def read(cls, store: Store, ref: ObjectRef, key: str | None) -> "LabelFile":
         url = store.url(ref.key)
-        if ref.size > MOST_BYTES:
-            raise SourceError(f"{url} is over 2 GB, the limit for a label file. Divide it into several.")
+        require_size(url, ref)
         if ref.size > 4 * MOST_LINE_LENGTH:  # its start may show that the rest is not worth reading
             start = cls.of(url, key, store.read(ref._replace(span=(0, MOST_LINE_LENGTH + _HEAD))))
             if not start.head.startswith(("{", "[")):
@@ -40,7 +41,7 @@ class LabelFile:
 
     @classmethod
     def read_all(cls, store: Store, refs: Sequence[ObjectRef]) -> Iterator["LabelFile"]:
-        """Files of the source, in order. Small ones on a slow store are fetched side by side."""
+        """Reads files of the source, in order. Small ones on a slow store are fetched side by side."""
         ahead = {ref: store.fetch(ref) for ref in refs if store.is_slow and 0 < ref.size < _HEAD}
         try:
             for ref in refs:
@@ -59,7 +60,8 @@ class LabelFile:
         decoded = UnicodeDammit(b"\n" if data in _EMPTY else data, user_encodings=["utf-8", "windows-1252"])
         if "\0" in (text := decoded.unicode_markup or ""):
             raise SourceError(
-                f"{url} is not text. If it is a workbook, Parquet or an archive, save it as CSV in UTF-8."
+                f"{url} is not text. If it is a workbook or an archive, save it as CSV in UTF-8. A "
+                "Parquet file must end in .parquet."
             )
         return cls(url, key, text, decoded.original_encoding or "utf-8")
 
@@ -73,7 +75,7 @@ class LabelFile:
 
     @property
     def folder(self) -> str:
-        """Its folder within the source, with a trailing slash; empty at the top, or outside."""
+        """Returns its folder within the source, with a trailing slash. It is empty at the top, or outside."""
         return self.key[: self.key.rfind("/") + 1] if self.key else ""
 
     @property
@@ -81,7 +83,7 @@ class LabelFile:
         return self.text[:_HEAD].lstrip()
 
     def lines(self) -> Iterator[str]:
-        """With their endings, of any system."""
+        """Yields the lines with their endings, of any system."""
         start = 0
         while len(self.text) - start > MOST_LINE_LENGTH:
             end = max(self.text.rfind(ending, start, start + MOST_LINE_LENGTH + 1) for ending in "\n\r")
@@ -94,7 +96,7 @@ class LabelFile:
         return chain.from_iterable(io.StringIO(piece, newline="") for piece in self._pieces())
 
     def _pieces(self) -> Iterator[str]:
-        """Whole lines, some at a time: a StringIO takes four bytes for each letter."""
+        """Yields whole lines, some at a time: a StringIO takes four bytes for each letter."""
         start = 0
         while start < len(self.text):
             end = self.text.find("\n", start + _HEAD) + 1 or len(self.text)
@@ -102,7 +104,7 @@ class LabelFile:
             start = end
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
-        """The lines that are not blank, stripped, with their numbers."""
+        """Yields the lines that are not blank, stripped, with their numbers."""
         return ((number, text) for number, line in enumerate(self.lines(), 1) if (text := line.strip()))
 
     def json(self, **hooks: Any) -> Any:
@@ -137,6 +139,11 @@ class LabelFile:
         """Says on which line each entry stands, without keeping the text alive."""
         name = self.name
         return lambda entry: f"{name} line {lines[entry]}"
+
+
+def require_size(url: str, ref: ObjectRef) -> None:
+    if ref.size > MOST_BYTES:
+        raise SourceError(f"{url} is over 2 GB, the limit for a label file. Divide it into several.")
 
 
 #: What taking a value apart raises where it is not of the expected shape.

@@ -1,9 +1,15 @@
-"""From the ids in a label file to the images that they name."""
+"""Matches the ids in a label file to the images that they name.
 
-from array import array
-from collections.abc import Callable
+Ids that plainly fit one image are matched in bulk, by hashes of their packed bytes. The rest are looked at
+one by one.
+"""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from itertools import compress
+from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -11,154 +17,516 @@ import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
-from nbloader.sources.files import IMAGE_SUFFIXES, Files, glob_matcher
-from nbloader.sources.index import Note
-from nbloader.sources.labelled import NO_SPLIT, composed, split_of_file, split_of_folder
+from nbloader.options.spec import SPLITS
+from nbloader.sources.files import (
+    IMAGE_SUFFIXES,
+    WORD,
+    Files,
+    bytes_and_words,
+    glob_matcher,
+    starts_of_names,
+    suffix_lengths,
+)
+from nbloader.sources.folders import loose_split_folders
+from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.entries import NO_FILE, Entries
-from nbloader.sources.labelling.folder_fits import Fit, FolderFits, is_url
 from nbloader.sources.labelling.label_file import LabelFile
+from nbloader.sources.notes import Note, left_out
+from nbloader.sources.source_lists import JoinedStore
+from nbloader.sources.split_names import NO_SPLIT, TRAIN, split_of_file, split_of_folder
+from nbloader.storage.listing import PackedStrings
+from nbloader.storage.locations import normalize_source
 
-_EXTENSIONS = frozenset(suffix[1:] for suffix in IMAGE_SUFFIXES)
-
-
-class _Names(NamedTuple):
-    of_row: list[str]
-    first: dict[int, int]  # by loose stem
-    shared: dict[int, dict[int, list[int]]]  # by loose stem and then by folder, where there are several
-
-
-class Matcher:
-    def __init__(self, files: Files, include: str | None) -> None:
-        self.files = files
-        self._is_included: Callable[[str], object] = glob_matcher(include or "*")
-        self._folder_of = array("q", files.folder_of.astype(np.int64).tobytes())
-
-    @cached_property
-    def _fits(self) -> FolderFits:
-        return FolderFits(self.files)
-
-    @cached_property
-    def _names(self) -> _Names:
-        is_image = np.zeros(len(self.files.listing), bool)
-        is_image[self.files.images] = True
-        of_row, first, shared = names = _Names([""] * len(is_image), {}, {})
-        for row, key in compress(enumerate(self.files.listing.keys), is_image.tolist()):
-            of_row[row] = name = composed(key.rpartition("/")[2])
-            stem = _loose(name.rpartition(".")[0])
-            if (other := first.setdefault(stem, row)) != row:
-                group = shared.get(stem) or shared.setdefault(stem, {self._folder_of[other]: [other]})
-                group.setdefault(self._folder_of[row], []).append(row)
-        return names
-
-    def knows(self, cell: str) -> bool:
-        """Whether some image has this name, in whatever folder."""
-        return bool(cell) and _loose(_stem(_folder_and_name(cell)[1])) in self._names.first
-
-    def match(self, entries: Entries, file: LabelFile) -> np.ndarray:
-        """The listing's row for each entry, or NO_FILE. What was less than plain is added to its notes."""
-        of_row, first, shared = self._names
-        folder_of, fits, file_split = self._folder_of, dict[str, Fit](), split_of_file(file.name)
-        rows, ranks, loose, settled = array("q"), array("q"), list[int](), list[int]()
-        for entry, id in enumerate(entries.ids):
-            folder, name = _folder_and_name(id)
-            fit = fits.get(folder) or fits.setdefault(folder, self._fits.fit(folder, file.folder))
-            stem = _loose(bare := _stem(name))
-            row = first.get(stem, NO_FILE) if name else NO_FILE
-            if row != NO_FILE and not (
-                stem not in shared
-                and folder_of[row] in fit.tiers[-1]
-                and (of_row[row] == name or (bare is name and _stem(of_row[row]) == name))
-            ):
-                found, is_loose = self._best(name, fit, shared.get(stem) or {folder_of[row]: [row]})
-                if len(found) > 1:
-                    split = file_split if entries.splits is None else int(entries.splits[entry])
-                    found = self._narrowed(found, split, entries.describe(entry))
-                    settled.append(entry)
-                row = found[0] if found else NO_FILE
-                if is_loose:
-                    loose.append(entry)
-            rows.append(row)
-            ranks.append(fit.rank)
-        matched = _without_outranked(np.array(rows), np.array(ranks), np.array(loose, int), entries)
-        loose = [entry for entry in loose if matched[entry] != NO_FILE]
-        for some, how in ((loose, "in another letter case or without leading zeros"), (settled, _SETTLED)):
-            if some:
-                items = [f"{entries.describe(each)} is {self._key(matched[each])}" for each in some]
-                entries.notes.append(Note(f"Matched {counted(len(some), 'id')} {how}.", items))
-        return matched
-
-    def _key(self, row: int) -> str:
-        return self.files.listing.keys[row]
-
-    def _best(self, name: str, fit: Fit, group: dict[int, list[int]]) -> tuple[list[int], bool]:
-        """The rows that fit a name best, and whether they fit it only loosely."""
-        names = self._names.of_row
-        for is_like in (_is_spelt, _is_loosely):
-            for tier in fit.tiers:
-                rows = [row for folder in group.keys() & tier for row in group[folder]]
-                if found := [row for row in rows if is_like(name, names[row])]:
-                    return sorted(found), is_like is _is_loosely
-        return [], False
-
-    def _narrowed(self, rows: list[int], split: int, entry: str) -> list[int]:
-        """Of several files that an id fits, the one that include= or the entry's split points to."""
-        keys = {row: self._key(row) for row in rows}
-        kept = [row for row in rows if self._is_included(keys[row])]
-        if len(kept) > 1 and split != NO_SPLIT:
-            kept = [row for row in kept if split_of_folder(keys[row].rpartition("/")[0]) == split] or kept
-        if len(kept) > 1:
-            raise SourceError(
-                f"{entry} fits both {keys[kept[0]]} and {keys[kept[1]]}. Write more of its path and its "
-                "extension in the label file, or choose with include=."
-            )
-        return kept
-
-
-_SETTLED = "with several files by the split or by include="
+_WHOLE = 2**20  # the rank of a folder of which every part fits
+_ABSOLUTE = re.compile(r"[a-z][a-z0-9+.-]*:(/|$)|/|~/", re.IGNORECASE)
+_DISGUISED = re.compile(r"[%?]|^[0-9]+\.0$")
+_MOST_DESCRIBED = 10_000
+_MOST_HASHED = 1024  # bytes, which no file's name exceeds
+_ODD = 0x9E3779B97F4A7C15
 
 
 def has_image_suffix(cell: str) -> bool:
-    return _stem(cell) is not cell
+    return _stem(cell, IMAGE_SUFFIXES) is not cell
+
+
+class Matcher:
+    """Finds the image that an id names, even without folders or extension, or from another machine."""
+
+    def __init__(self, files: Files, include: str | Sequence[str] | None) -> None:
+        self.files = files
+        self._is_included = glob_matcher(include or "*")
+        self._groups: dict[int, dict[int, list[int]]] = {}
+
+    def knows(self, cell: str) -> bool:
+        """Tells whether some image has this name, in whatever folder."""
+        return any(len(self._named(_folder_and_name(id)[1])) for id in {cell, _undisguised(cell)})
+
+    def match(self, entries: Entries, file: LabelFile) -> np.ndarray:
+        """Returns the listing's row for each entry, or NO_FILE. What was not plain goes to its notes."""
+        ids = _hash_names(_packed(entries.ids), self._suffixes)
+        _, firsts, codes = np.unique(ids.folders, return_index=True, return_inverse=True)
+        folders = [_folder_and_name(entries.ids[entry])[0] for entry in firsts.tolist()]
+        fits = [self._folders.fit(folder, file.folder) for folder in folders]
+        splits = np.full(len(codes), split_of_file(file.name)) if entries.splits is None else entries.splits
+
+        rows, is_loose, is_known = self._match_in_bulk(ids, codes, fits)
+        is_url = np.array([_is_url(folder) for folder in folders], bool)[codes]
+        settled = []
+        for entry in np.flatnonzero((rows == NO_FILE) & (is_known | is_url)).tolist():
+            found, is_loose[entry] = self._best(_folder_and_name(entries.ids[entry])[1], fits[codes[entry]])
+            if len(found) > 1:
+                found = self._narrowed(found, int(splits[entry]), entries.describe(entry))
+                settled.append(entry)
+            rows[entry] = found[0] if found else NO_FILE
+
+        outranked = _drop_outranked(rows, np.array([fit.rank for fit in fits], np.int64), codes, is_loose)
+        self._note(entries, rows, np.flatnonzero(is_loose), "in another letter case or without leading zeros")
+        self._note(entries, rows, np.array(settled, int), "with several files by the split or by include=")
+        plain = rows.copy()
+        lost = np.flatnonzero((rows == NO_FILE) & ~np.isin(codes, outranked))
+        if len(lost):
+            self._match_disguised(entries, rows, lost, file)
+            open_folders = _unplaced_folders(folders, fits, np.unique(codes[rows != NO_FILE]))
+            lost = lost[(rows[lost] == NO_FILE) & open_folders[codes[lost]]]
+            self._match_by_name_alone(entries, rows, lost, ids)
+        says_split = np.array([split_of_folder(folder) != NO_SPLIT for folder in folders], bool)[codes]
+        self._drop_other_splits(entries, rows, np.where(says_split, NO_SPLIT, splits))
+        entries.is_corrected |= bool((rows != plain).any())
+        return rows
+
+    @cached_property
+    def _folders(self) -> "_FolderMatcher":
+        return _FolderMatcher(self.files)
+
+    @cached_property
+    def _keys(self) -> PackedStrings:
+        keys = self.files.listing.keys
+        if not keys.text.isascii() or b"\\" in keys.text:
+            return _packed(list(self.files.keys(self.files.images)))
+        return keys if len(keys) == len(self.files.images) else self.files.keys(self.files.images)
+
+    @cached_property
+    def _suffixes(self) -> frozenset[str]:
+        """Returns the images' extensions, among them those of the files that a decoder reads."""
+        text, words = bytes_and_words(self._keys.text)
+        starts = starts_of_names(text, self._keys.offsets)
+        others = self.files.images[suffix_lengths(words, starts, self._keys.offsets[1:], IMAGE_SUFFIXES) == 0]
+        found = (re.search(r"\.[a-z][a-z0-9]{0,6}$", key.lower()) for key in self.files.keys(others))
+        return frozenset([*IMAGE_SUFFIXES, *(match[0] for match in found if match)])
+
+    @cached_property
+    def _images(self) -> "_NameHashes":
+        return _hash_names(self._keys, self._suffixes)
+
+    @cached_property
+    def _by_name(self) -> "_SortedHashes":
+        return _SortedHashes(self._images.loose)
+
+    @cached_property
+    def _folder_splits(self) -> np.ndarray:
+        """Returns the split that each of the source's folders is named for."""
+        layout = loose_split_folders(self.files.folders_holding(self.files.images))
+        return np.array(list(map(layout.number_of if layout else split_of_folder, self.files.folders)))
+
+    def _key(self, row: int) -> str:
+        return self.files.listing.keys[row]  # type: ignore[no-any-return]
+
+    def _named(self, name: str) -> np.ndarray:
+        """Returns the rows whose names may be this one, but for extension, letter case and leading zeros."""
+        positions = self._by_name.all_of(_loose_hash(_stem(name, self._suffixes)))
+        return self.files.images[positions if name else positions[:0]]
+
+    def _match_in_bulk(
+        self, ids: "_NameHashes", codes: np.ndarray, fits: list["_FolderFit"]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the rows that are plain, whether each lacks leading zeros, and whether a name is known."""
+        images, folder_of = self._images, self.files.folder_of[self.files.images]
+        at, is_known, is_unique = self._by_name.find(ids.loose)
+        width = len(self.files.folders)
+        pairs, pair_of = np.unique((codes * width + folder_of[at])[is_unique], return_inverse=True)
+        fitting = [any(pair % width in tier for tier in fits[pair // width].tiers) for pair in pairs.tolist()]
+        is_placed = np.zeros(len(codes), bool)
+        is_placed[is_unique] = np.array(fitting, bool)[pair_of]
+
+        # Where many images share a name, the id's folder mostly tells which one it means.
+        if len(shared := np.flatnonzero(is_known & ~is_unique)):
+            likeliest = [next(filter(None, fit.tiers), set()) for fit in fits]
+            folders = np.array([min(tier) if len(tier) == 1 else width for tier in likeliest])[codes[shared]]
+            in_folders = _SortedHashes(_mixed(images.loose, folder_of))
+            at[shared], _, is_placed[shared] = in_folders.find(_mixed(ids.loose[shared], folders))
+
+        is_spelt = (ids.stems == images.stems[at]) & (
+            (ids.suffixes == 0) | (ids.suffixes == images.suffixes[at])
+        )
+        is_loose = is_placed & is_unique & ~is_spelt & ids.are_digits & (ids.suffixes == 0)
+        is_loose &= ids.lengths < images.lengths[at]
+        is_matched = is_placed & (is_spelt | is_loose) & (ids.lengths > 0)
+        return np.where(is_matched, self.files.images[at], NO_FILE), is_loose, is_known
+
+    def _best(self, name: str, fit: "_FolderFit") -> tuple[list[int], bool]:
+        """Returns the rows that fit a name best, and whether they fit it only loosely."""
+        if not len(rows := self._named(name)):
+            return [], False
+        group = self._groups.get(first := int(rows[0]))
+        if group is None:
+            group = defaultdict(list)
+            for row, folder in zip(rows.tolist(), self.files.folder_of[rows].tolist(), strict=True):
+                group[folder].append(row)
+            if len(rows) > 2:
+                self._groups[first] = group
+        for is_like in (self._is_spelt, self._is_loosely):
+            for tier in fit.tiers:
+                near = [row for folder in group.keys() & tier for row in group[folder]]
+                if found := [row for row in near if is_like(name, self._name(row))]:
+                    return sorted(found), is_like == self._is_loosely
+        return [], False
+
+    def _name(self, row: int) -> str:
+        return composed(self._key(row).rpartition("/")[2])
+
+    def _is_spelt(self, id: str, name: str) -> bool:
+        return id in (name, _stem(name, self._suffixes))
+
+    def _is_loosely(self, id: str, name: str) -> bool:
+        """Allows for Windows, which ignores letter case, and spreadsheets, which drop leading zeros."""
+        id, name = id.casefold(), name.casefold()
+        stem = _stem(name, self._suffixes)
+        return id in (name, stem) or (id.isdecimal() and stem == id.zfill(len(stem)))
+
+    def _narrowed(self, rows: list[int], split: int, entry: str) -> list[int]:
+        """Returns, of several files that an id fits, the one that include= or the entry's split points to."""
+        kept = [row for row in rows if self._is_included(self._key(row))]
+        if len(kept) > 1 and split != NO_SPLIT:
+            kept = [row for row in kept if self._folder_splits[self.files.folder_of[row]] == split] or kept
+        if len(kept) > 1:
+            raise SourceError(
+                f"{entry} fits both {self._key(kept[0])} and {self._key(kept[1])}. Write more of its "
+                "path and "
+                "its extension in the label file, or choose with include=."
+            )
+        return kept
+
+    def _match_disguised(self, entries: Entries, rows: np.ndarray, lost: np.ndarray, file: LabelFile) -> None:
+        """Matches ids that a labelling tool wrote as addresses of its own, or pandas as floats."""
+        taken, matched = np.isin(np.arange(len(self.files.listing)), rows), []
+        for entry in lost.tolist():
+            if _DISGUISED.search(id := entries.ids[entry]):
+                folder, name = _folder_and_name(_undisguised(id))
+                found = self._best(name, self._folders.fit(folder, file.folder))[0]
+                if len(found) == 1 and not taken[found[0]]:
+                    rows[entry] = found[0]
+                    matched.append(entry)
+        self._note(entries, rows, np.array(matched, int), "after undoing a URL's escapes or a number's .0")
+
+    def _match_by_name_alone(
+        self, entries: Entries, rows: np.ndarray, lost: np.ndarray, ids: "_NameHashes"
+    ) -> None:
+        """Matches ids whose folders mean nothing here, where one image and one id have that name."""
+        claims: dict[int, list[int]] = defaultdict(list)
+        for entry in lost.tolist():
+            folder, name = _folder_and_name(_undisguised(entries.ids[entry]))
+            found = [row for row in self._named(name)[:8].tolist() if self._is_spelt(name, self._name(row))]
+            if len(found) == 1 and len(self._named(name)) <= 8:
+                splits = {split_of_folder(folder), int(self._folder_splits[self.files.folder_of[found[0]]])}
+                claims[found[0]] += [entry] * (len(splits - {NO_SPLIT}) < 2)
+        if not claims:
+            return
+        # An id in a folder that the source does have may mean a deleted file of the same name.
+        rivals = set(np.delete(ids.stems, lost).tolist())
+        taken, matched = set(rows.tolist()), []
+        for row, claimants in claims.items():
+            is_one_id = len({entries.ids[entry] for entry in claimants}) == 1
+            if is_one_id and row not in taken and int(ids.stems[claimants[0]]) not in rivals:
+                rows[claimants] = row
+                matched += claimants
+        # fox/2.jpg may not be dog/2.jpg.
+        is_doubtful = len(self.files.folder_numbers(self.files.images)) > 1 and any(
+            _folder_and_name(entries.ids[entry])[0].count("/") == 1 for entry in matched
+        )
+        how = "by the file's name alone, as the source lacks the folders"
+        self._note(entries, rows, np.array(sorted(matched), int), how, is_doubtful)
+
+    def _drop_other_splits(self, entries: Entries, rows: np.ndarray, splits: np.ndarray) -> None:
+        """Leaves out rows of one split whose own image is gone, and which fit another split's by name."""
+        if (splits == NO_SPLIT).all():
+            return
+        of_image = self._folder_splits[self.files.folder_of[self.files.images]]
+        found = np.where(rows == NO_FILE, NO_SPLIT, self._folder_splits[self.files.folder_of[rows]])
+        crossed = (splits != NO_SPLIT) & (found != NO_SPLIT) & (found != splits)
+        for own, other in sorted(set(zip(splits[crossed].tolist(), found[crossed].tolist(), strict=True))):
+            chosen = np.flatnonzero((splits == own) & (found == other))
+            # Validation is often listed from train/, and a file named train.csv may label the whole source.
+            if own not in of_image or not (own == TRAIN or (found[splits == own] == own).any()):
+                continue
+            theirs = self._images.stems[of_image == other]
+            share_names = np.isin(theirs, self._images.stems[of_image == own]).any()
+            if share_names or (entries.splits is None and 2 * len(chosen) <= len(theirs)):
+                why = f"without a file in {SPLITS[own]}, though {SPLITS[other]} has one of that name"
+                entries.notes += left_out("row", why, list(map(entries.describe, chosen.tolist())))
+                entries.excused += chosen.tolist()
+                rows[chosen] = NO_FILE
+
+    def _note(
+        self, entries: Entries, rows: np.ndarray, some: np.ndarray, how: str, warning: bool = False
+    ) -> None:
+        if len(some := some[rows[some] != NO_FILE]):
+            items: Sequence[str] = self.files.keys(rows[some])
+            if len(some) <= _MOST_DESCRIBED:
+                items = [
+                    f"{entries.describe(entry)} is {key}"
+                    for entry, key in zip(some.tolist(), items, strict=True)
+                ]
+            entries.notes.append(Note(f"Matched {counted(len(some), 'id')} {how}.", items, warning))
+
+
+def _drop_outranked(
+    rows: np.ndarray, ranks: np.ndarray, codes: np.ndarray, is_loose: np.ndarray
+) -> np.ndarray:
+    """Where ids compete for a file, keeps the one with the longest ending. Returns the folders that lose.
+
+    A folder that loses is some other folder, so none of its ids match.
+    """
+    if is_loose.any():
+        rows[is_loose & np.isin(rows, rows[~is_loose])] = NO_FILE
+    if len(np.unique(ranks)) < 2:
+        return codes[:0]
+    best = np.zeros(rows.max(initial=0) + 2, np.int64)
+    np.maximum.at(best, rows, ranks[codes])
+    lost = np.unique(codes[(rows != NO_FILE) & (ranks[codes] < best[rows])])
+    rows[np.isin(codes, lost)] = NO_FILE
+    return lost
+
+
+def _unplaced_folders(folders: list[str], fits: list["_FolderFit"], matched: np.ndarray) -> np.ndarray:
+    """Tells, for each of the ids' folders, whether neither it nor one beside it is the source's."""
+
+    def parent(folder: str) -> str | None:
+        return folder[:-1].rpartition("/")[0] if folder else None
+
+    placed = {parent(folders[code]) for code in matched.tolist()}
+    return np.array(
+        [
+            (fit.rank < _WHOLE and parent(folder) not in placed) or not folder
+            for folder, fit in zip(folders, fits, strict=True)
+        ],
+        bool,
+    )
+
+
+# Folders
+
+
+class _FolderFit(NamedTuple):
+    """The folders of the source that the folder in an id can mean."""
+
+    tiers: list[set[int]]  # positions in `Files.folders`, the likeliest first
+    rank: int = _WHOLE  # how many of its last parts fit
+
+
+class _FolderMatcher:
+    """Finds the folders of the source that end as the folder in an id does."""
+
+    def __init__(self, files: Files) -> None:
+        store = files.store
+        roots = (
+            {f"{at}/": part.root for at, part in enumerate(store.parts)}
+            if isinstance(store, JoinedStore)
+            else {"": store.root}
+        )
+        self._roots = {start: composed(root).replace("\\", "/") for start, root in roots.items()}
+        self._root_parts = _parts(self._roots.get("", ""))
+        self._exact: dict[str, set[int]] = defaultdict(set)
+        self._spelt: dict[tuple[str, ...], set[int]] = defaultdict(set)
+        self._ending_in: dict[tuple[str, ...], set[int]] = defaultdict(set)
+        for number in files.folder_numbers(files.images):
+            folder = composed(files.folders[number])
+            self._exact[folder].add(number)
+            spellings = [_parts(folder)]
+            if "" not in roots:  # ids may name a joined source by its place, by its own folder or not at all
+                start, _, inside = folder.partition("/")
+                spellings += [_parts(inside), _parts(f"{self._roots[f'{start}/']}/{inside}")]
+            for parts in spellings:
+                self._spelt[parts].add(number)
+                for first in range(len(parts) + 1):
+                    self._ending_in[parts[first:]].add(number)
+
+    def fit(self, folder: str, base: str) -> _FolderFit:
+        """Fits a folder that has forward slashes and ends in one, or is empty. `base` is the label file's."""
+        is_absolute = bool(_ABSOLUTE.match(folder))
+        if is_absolute and (inside := self._below_root(folder)) is not None:
+            return _FolderFit([self._exact.get(inside, set())])
+        if base and not is_absolute and (beside := self._exact.get(_tidy(composed(base) + folder))):
+            return _FolderFit([beside])
+
+        parts = _parts(_tidy(unquote(folder) if _is_url(folder) else folder))
+        ending: tuple[str, ...] = ()
+        while ending != parts and (longer := parts[-len(ending) - 1 :]) in self._ending_in:
+            ending = longer
+        if ending == parts:
+            return _FolderFit([self._exact.get(_tidy(folder), set()), self._ending_in[ending]])
+        # The id goes on where the source does not: the data was copied, or the id starts higher up.
+        whole = self._spelt.get(ending, set())
+        pairs = zip(reversed(parts), reversed((*self._root_parts, *ending)), strict=False)
+        rank = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        return _FolderFit([whole, self._ending_in[ending]] if is_absolute else [whole], rank)
+
+    def _below_root(self, folder: str) -> str | None:
+        try:
+            location = normalize_source(folder) + "/"
+        except (SourceError, ValueError):
+            return None
+        for start, root in self._roots.items():
+            if location.startswith(root + "/"):
+                return start + location[len(root) + 1 :]
+        return None
+
+
+def _is_url(path: str) -> bool:
+    """Tells whether a path's special characters are written with per cent signs."""
+    return path[:6].lower().startswith(("http:", "https:", "file:"))
+
+
+def _tidy(folder: str) -> str:
+    """Takes `./`, `../` and doubled slashes out of a folder."""
+    return "".join(
+        f"{part}/" for part in posixpath.normpath(folder).split("/") if part not in ("", ".", "..")
+    )
+
+
+def _parts(folder: str) -> tuple[str, ...]:
+    # Windows and macOS take a folder in any letter case.
+    return tuple(filter(None, folder.casefold().split("/")))
+
+
+# Names
 
 
 def _folder_and_name(id: str) -> tuple[str, str]:
     folder, slash, name = composed(id).replace("\\", "/").rpartition("/")
-    if ":" in folder and is_url(folder):
+    if ":" in folder and _is_url(folder):
         name = composed(unquote(name.partition("?")[0]))
     return folder + slash, name
 
 
-def _stem(name: str) -> str:
-    """The name itself where it has no image's extension."""
+def _undisguised(id: str) -> str:
+    """Returns the path in an address such as Label Studio's /data/local-files/?d=a%20b.png, or 7 for 7.0."""
+    if not _DISGUISED.search(id):
+        return id
+    address, _, query = id.partition("?")
+    paths = (unquote(part.partition("=")[2]) for part in query.split("&"))
+    return next(filter(has_image_suffix, paths), unquote(address).removesuffix(".0"))
+
+
+def _stem(name: str, suffixes: Collection[str]) -> str:
+    """Takes an image's extension off a name, and returns the name itself where it has none."""
     stem, dot, extension = name.rpartition(".")
-    return stem if dot and extension.lower() in _EXTENSIONS else name
+    return stem if stem and dot + extension.lower() in suffixes else name
 
 
-def _loose(stem: str) -> int:
-    """The same for stems that may be one. A hash takes half the memory of text; names are compared later."""
-    return hash(stem.casefold().lstrip("0"))
+class _NameHashes(NamedTuple):
+    """Hashes of the parts of many paths. They take a fraction of the time and memory that text would."""
+
+    folders: np.ndarray
+    stems: np.ndarray
+    suffixes: np.ndarray  # 0 where there is none
+    loose: np.ndarray  # of the stem in one letter case, without leading zeros
+    lengths: np.ndarray  # of the stems
+    are_digits: np.ndarray
 
 
-def _is_spelt(id: str, name: str) -> bool:
-    return id in (name, _stem(name))
+class _SortedHashes:
+    """Looks hashes up among those that it was made from."""
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._order = np.argsort(hashes)
+        self._sorted = hashes[self._order]
+
+    def all_of(self, value: int) -> np.ndarray:
+        wanted = np.uint64(value)
+        return self._order[self._sorted.searchsorted(wanted) : self._sorted.searchsorted(wanted, "right")]
+
+    def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns a position for each hash, whether the hash is there, and whether it is there once."""
+        last, order, at = len(self._sorted) - 1, np.argsort(hashes), np.empty(len(hashes), np.int64)
+        at[order] = self._sorted.searchsorted(hashes[order])  # sorted lookups stay within the CPU's cache
+        at = np.minimum(at, last)
+        is_there = self._sorted[at] == hashes
+        return (
+            self._order[at],
+            is_there,
+            is_there & ((at == last) | (self._sorted[np.minimum(at + 1, last)] != hashes)),
+        )
 
 
-def _is_loosely(id: str, name: str) -> bool:
-    """Windows ignores letter case, and a spreadsheet takes the leading zeros off a number."""
-    id, name = id.casefold(), name.casefold()
-    return _is_spelt(id, name) or (id.isdecimal() and _stem(name) == id.zfill(len(_stem(name))))
+def _packed(paths: Sequence[str], change: Callable[[str], str] = composed) -> PackedStrings:
+    """Packs paths with forward slashes and one spelling of accents."""
+    whole = "".join(paths)
+    pieces: Sequence[str | bytes] = paths
+    if whole.isascii():
+        text = whole.encode()
+    else:
+        pieces = encoded = [change(path).encode(errors="surrogatepass") for path in paths]
+        text = b"".join(encoded)
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    return PackedStrings(text.replace(b"\\", b"/"), np.concatenate([[0], np.cumsum(lengths)]))
 
 
-def _without_outranked(
-    rows: np.ndarray, ranks: np.ndarray, loose: np.ndarray, entries: Entries
-) -> np.ndarray:
-    """Where ids compete for a file, the longest ending wins. A folder that loses is some other folder."""
-    is_loose = np.zeros(len(rows), bool)
-    is_loose[loose] = True
-    rows[loose[np.isin(rows[loose], rows[~is_loose])]] = NO_FILE
-    best = np.zeros(rows.max(initial=0) + 2, np.int64)
-    np.maximum.at(best, rows, ranks)
-    losers = np.flatnonzero((rows != NO_FILE) & (ranks < best[rows])).tolist()
-    if lost := {_folder_and_name(entries.ids[entry])[0] for entry in losers}:
-        rows[[_folder_and_name(id)[0] in lost for id in entries.ids]] = NO_FILE
-    return rows
+def _hash_names(paths: PackedStrings, suffixes: Collection[str]) -> _NameHashes:
+    text, words = bytes_and_words(paths.text)
+    starts, stops = starts_of_names(text, paths.offsets), paths.offsets[1:]
+    suffix = suffix_lengths(words, starts, stops, suffixes)
+    ends = stops - suffix
+    folders, stems = _hash_spans(words, paths.offsets[:-1], starts), _hash_spans(words, starts, ends)
+    are_digits = _skip(text, starts, ends, b"0", b"9") == ends
+    hashes = _NameHashes(folders, stems, _hash_spans(words, ends, stops), stems, ends - starts, are_digits)
+
+    if paths.text.isascii():
+        text, words = bytes_and_words(paths.text.lower())
+    else:
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        folded = _packed(
+            [paths.text[start:end].decode(errors="surrogatepass").casefold() for start, end in spans], str
+        )
+        (text, words), starts, ends = bytes_and_words(folded.text), folded.offsets[:-1], folded.offsets[1:]
+    return hashes._replace(loose=_hash_spans(words, _skip(text, starts, ends, b"0", b"0"), ends))
+
+
+def _skip(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, low: bytes, high: bytes) -> np.ndarray:
+    """Moves each start past the bytes that lie from `low` to `high`."""
+    starts, rows = starts.copy(), np.arange(len(starts))
+    for _ in range(_MOST_HASHED):
+        here = text[starts[rows]]
+        if not len(rows := rows[(here >= ord(low)) & (here <= ord(high)) & (starts[rows] < stops[rows])]):
+            break
+        starts[rows] += 1
+    return starts
+
+
+def _hash_spans(words: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    lengths = stops - starts
+    hashes = _mixed(np.zeros(len(lengths), np.uint64), lengths)
+    for done in range(0, min(int(lengths.max(initial=0)), _MOST_HASHED), WORD):
+        rows = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
+        beyond = (8 * np.maximum(done + WORD - lengths[rows], 0)).astype(np.uint64)
+        hashes[rows] = _mixed(hashes[rows], words[starts[rows] + done] << beyond >> beyond)
+    return hashes
+
+
+def _mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    for _ in range(2):
+        hashes = (hashes ^ values.astype(np.uint64, copy=False)) * np.uint64(_ODD)
+        values = hashes >> np.uint64(32)
+    return hashes
+
+
+def _loose_hash(stem: str) -> int:
+    """Gives for one stem what `_hash_names` gives as `loose`."""
+    data = stem.casefold().lstrip("0").encode(errors="surrogatepass")
+    words = (
+        int.from_bytes(data[at : at + WORD], "little") for at in range(0, min(len(data), _MOST_HASHED), WORD)
+    )
+    bits = 0
+    for value in (len(data), *words):
+        bits = (bits ^ value) * _ODD % 2**64
+        bits = (bits ^ bits >> 32) * _ODD % 2**64
+    return bits

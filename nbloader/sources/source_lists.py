@@ -1,0 +1,290 @@
+"""Joins the sources of a list. A key then starts with its source's place in the list, as in 0/cat/a.jpg."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import astuple, dataclass, field, replace
+from itertools import permutations
+from typing import Any, cast
+
+import numpy as np
+
+from nbloader.errors import ReadError, SourceError
+from nbloader.formatting import counted
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.boxes import Boxes
+from nbloader.sources.columns import TableColumns
+from nbloader.sources.index import Index, Splits
+from nbloader.sources.labelled import BACKGROUND, are_positions, join_classes, with_classes
+from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.notes import Note, some_of
+from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
+from nbloader.storage.store import Page, ReadStats, Store
+
+
+class JoinedStore(Store):
+    """Reads from several stores, as if each were a folder named 0, 1 and so on."""
+
+    def __init__(self, parts: Sequence[Store]) -> None:
+        self.parts = tuple(parts)
+        self.root = ", ".join(part.root for part in parts)
+
+    @property
+    def stats(self) -> ReadStats:  # type: ignore[override]
+        totals = {id(part.stats): astuple(part.stats) for part in self.parts}
+        return ReadStats(*map(sum, zip(*totals.values(), strict=True)))
+
+    @property
+    def is_slow(self) -> bool:
+        return any(part.is_slow for part in self.parts)
+
+    @property
+    def identity(self) -> str:
+        return ", ".join(part.identity for part in self.parts)
+
+    def list(self) -> Listing:
+        return join_listings([part.list() for part in self.parts])
+
+    def browse(self, cursor: str | None = None) -> Page:
+        return Page([str(place) for place in range(len(self.parts))], [], None)
+
+    def stat(self, key: str) -> ObjectRef | None:
+        place, _, inner = key.partition("/")
+        ref = self.parts[int(place)].stat(inner) if place in self.browse().folders else None
+        return ref and ref._replace(key=key)
+
+    def fetch(self, ref: ObjectRef) -> Future[bytes]:
+        part, key = self._part_of(ref.key)
+        return part.fetch(ref._replace(key=key))
+
+    def peek(self, ref: ObjectRef) -> Future[bytes]:
+        part, key = self._part_of(ref.key)
+        return part.peek(ref._replace(key=key))
+
+    def read(self, ref: ObjectRef) -> bytes:
+        part, key = self._part_of(ref.key)
+        return part.read(ref._replace(key=key))
+
+    def url(self, key: str) -> str:
+        part, key = self._part_of(key)
+        return part.url(key)
+
+    def write(self, key: str, data: bytes) -> None:
+        raise ReadError("A list of sources cannot be written to. Name one folder or prefix.")
+
+    def delete(self, key: str) -> None:
+        self.write(key, b"")
+
+    def cache_has_room(self, size: int) -> bool:
+        return any(part.cache_has_room(size) for part in self.parts)
+
+    def describe_cache(self) -> str | None:
+        return next(filter(None, (part.describe_cache() for part in self.parts)), None)
+
+    def _part_of(self, key: str) -> tuple[Store, str]:
+        place, _, inner = key.partition("/")
+        return self.parts[int(place)], inner
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedIndex(Index):
+    """The samples of one split from several sources. Each source's own Index reads its samples."""
+
+    parts: Mapping[int, Index] = field(repr=False)  # by place in the list
+    origins: np.ndarray = field(repr=False)  # int64 (n, 2): each sample's place, and its row there
+
+    def ref(self, row: int) -> ObjectRef:
+        place, inner = self.origins[row].tolist()
+        ref = self.parts[place].ref(inner)
+        return ref._replace(key=f"{place}/{ref.key}")
+
+    def unpack(self, row: int, data: bytes) -> tuple[bytes, Mapping[str, Any]]:
+        place, inner = self.origins[row].tolist()
+        return self.parts[place].unpack(inner, data)
+
+    def take(self, rows: np.ndarray) -> Index:
+        return replace(cast(JoinedIndex, super().take(rows)), origins=self.origins[rows])
+
+
+def spec_for(place: int, spec: LoaderSpec) -> LoaderSpec:
+    """Returns the options for reading one source of the list alone, whose keys lack the place."""
+    start, labels, masks = f"{place}/", spec.labels, spec.masks
+    changes: dict[str, Any] = {"source": spec.source[place]}
+    if spec.include:
+        globs = [spec.include] if isinstance(spec.include, str) else spec.include
+        changes["include"] = [
+            *globs,
+            *filter(None, (glob.removeprefix(start).removeprefix("*/") for glob in globs)),
+        ]
+    if callable(labels):
+        changes["labels"] = lambda key: labels(start + key)
+    if callable(masks):
+        changes["masks"] = lambda key: (
+            mask.removeprefix(start) if isinstance(mask := masks(start + key), str) else mask
+        )
+    return spec.replace(**changes)
+
+
+def placed_keys(place: int, keys: Sequence[str]) -> PackedStrings:
+    return PackedStrings.of(f"{place}/{key}" for key in keys)
+
+
+def join_listings(listings: Sequence[Listing], places: Sequence[int] | None = None) -> Listing:
+    places = range(len(listings)) if places is None else places
+    pairs = zip(places, listings, strict=True)
+    return Listing.join(
+        [Listing(placed_keys(place, each.keys), each.sizes, each.versions) for place, each in pairs]
+    )
+
+
+def overlap_warnings(stores: Sequence[Store]) -> list[Note]:
+    """Warns where one source is another, or lies inside it, so that images come twice under two keys."""
+    for (_, outer), (_, inner) in permutations(enumerate(stores), 2):
+        if f"{inner.identity}/".startswith(f"{outer.identity}/"):
+            text = (
+                f"The sources {outer.root} and {inner.root} overlap, so some images may come twice. "
+                "List each once."
+            )
+            return [Note(text, warning=True)]
+    return []
+
+
+def join_sources(sources: Sequence[Splits]) -> Splits:
+    """Joins each split over the sources. Classes are joined by name."""
+    firsts = [next(iter(splits.values())) for splits in sources]
+    store = JoinedStore([index.store for index in firsts])
+    notes = overlap_warnings(store.parts)
+    for place, splits in enumerate(sources):
+        said = {id(note): note for index in splits.values() for note in index.notes}
+        notes += [_placed_note(place, note, splits) for note in said.values()]
+    classes = join_classes([index.classes for index in firsts])
+    notes += _label_notes(firsts) + _field_notes(firsts)
+
+    whole = [index.store.root for index, splits in zip(firsts, sources, strict=True) if None in splits]
+    if 0 < len(whole) < len(sources):
+        sources = [{split or "train": index for split, index in splits.items()} for splits in sources]
+        has_held_out = any(set(splits) - {"train"} for splits in sources)
+        text = f"The other sources have splits, so all the images of {some_of(whole)} count as train."
+        notes.append(Note(text, whole, warning=has_held_out))
+
+    joined: Splits = {}
+    for split in dict.fromkeys(split for splits in sources for split in splits):
+        parts = {place: splits[split] for place, splits in enumerate(sources) if split in splits}
+        counts = [len(part) for part in parts.values()]
+        origins = [np.repeat(list(parts), counts), np.concatenate([np.arange(count) for count in counts])]
+        joined[split] = JoinedIndex(
+            store,
+            join_listings([part.objects for part in parts.values()], list(parts)),
+            _joined_labels(list(parts.values()), classes, firsts),
+            classes,
+            split,
+            tuple(notes),
+            tuple(
+                name for name in firsts[0].extra_fields if all(name in each.extra_fields for each in firsts)
+            ),
+            TableColumns.join(
+                [part.columns for part in parts.values()],
+                counts,
+                [name for each in firsts for name in each.columns],
+            ),
+            masks=_joined_masks(parts, firsts),
+            parts={place: replace(part, notes=()) for place, part in parts.items()},
+            origins=np.stack(origins, axis=1),
+        )
+    return joined
+
+
+def _placed_note(place: int, note: Note, splits: Splits) -> Note:
+    store = next(iter(splits.values())).store
+    # Notes on files hold packed keys, and so do those on a table's rows, which have a colon and a quotation.
+    are_keys = isinstance(note.keys, PackedStrings) and len(note.keys) and ": '" not in note.keys[0]
+    return Note(
+        f"{store.root}: {note.text}", placed_keys(place, note.keys) if are_keys else note.keys, note.warning
+    )
+
+
+def _kind_of_labels(index: Index) -> str | None:
+    labels = index.labels
+    if isinstance(labels, Boxes):
+        unit = "shares of the image" if labels.relative else "pixels"
+        return f"boxes in {unit}" + " as stored" * (not labels.upright)
+    if labels.dtype.kind == "i":
+        return "classes" if index.classes else None
+    if labels.ndim == 1:
+        return "float targets"
+    return "tags" if index.classes else f"vectors of {labels.shape[1]}"
+
+
+def _label_notes(firsts: Sequence[Index]) -> list[Note]:
+    """Refuses labels of different kinds, and warns of those that may not mean the same."""
+    kinds = {_kind_of_labels(index): index.store.root for index in firsts}
+    if len(kinds) > 1 and set(kinds) != {"classes", None}:
+        (one, first), (other, second), *_ = kinds.items()
+        raise SourceError(
+            f"{first} has {one or 'no labels'}, but {second} has {other or 'no labels'}. List only sources "
+            'with one kind of label, or give labels="none".'
+        )
+    notes = []
+    if len(kinds) > 1:
+        bare = [index.store.root for index in firsts if not index.classes]
+        notes.append(
+            Note(f"There are no classes in {some_of(bare)}, so those images have the label -1.", bare, True)
+        )
+    lists = [index.classes for index in firsts if index.classes]
+    names = {name for classes in lists for name in classes} - {BACKGROUND}
+    if len(set(map(are_positions, lists))) > 1:
+        text = (
+            "Some sources have numbers as classes and others names, and none of those are joined. Give "
+            "them one kind."
+        )
+        notes.append(Note(text, sorted(names), warning=True))
+    elif len({" ".join(name.casefold().split()) for name in names}) < len(names):
+        notes.append(
+            Note("Some of the sources' classes differ only in letter case or spaces.", sorted(names), True)
+        )
+    elif some := sorted(name for name in names if not all(name in classes for classes in map(set, lists))):
+        notes.append(Note(f"Not every source has {counted(len(some), 'class')}: {some_of(some)}.", some))
+    return notes
+
+
+def _field_notes(firsts: Sequence[Index]) -> list[Note]:
+    every = {name for index in firsts for name in index.extra_fields}
+    some = sorted(name for name in every if not all(name in index.extra_fields for index in firsts))
+    return (
+        [Note(f"Only some sources have the fields {some_of(some)}, so batches cannot.", some)] if some else []
+    )
+
+
+def _joined_labels(
+    parts: Sequence[Index], classes: tuple[str, ...], firsts: Sequence[Index]
+) -> np.ndarray | Boxes:
+    boxes, arrays = [], []
+    for part in parts:
+        if isinstance(part.labels, Boxes):
+            numbers = with_classes(np.arange(len(part.classes)), part.classes, classes)
+            boxes.append(replace(part.labels.renumbered(numbers, len(classes)), names=()))
+        else:
+            arrays.append(with_classes(part.labels, part.classes, classes) if part.classes else part.labels)
+    if not boxes:
+        return np.concatenate(arrays)
+    whole = Boxes.join(boxes)
+    # The files' own ids mean something only where all the files agree on them.
+    agree = len({(each.classes, cast(Boxes, each.labels).file_ids) for each in firsts}) == 1
+    return whole if agree else replace(whole, file_ids=(None,) * len(classes))
+
+
+def _joined_masks(parts: Mapping[int, Index], firsts: Sequence[Index]) -> MaskFiles | None:
+    every = [index.masks for index in firsts if index.masks is not None]
+    if len(every) < len(firsts):
+        return None
+    if len({(masks.binary, None if masks.binary else masks.values) for masks in every}) > 1:
+        raise SourceError(
+            "The sources' masks store their classes in different ways, such as 0 and 255 in one and "
+            "indices in "
+            "another. Say how to read them all with mask_values=, as in mask_values={0: 0, 1: 1, 255: 1}."
+        )
+    return replace(
+        every[0],
+        store=JoinedStore([masks.store for masks in every]),
+        objects=join_listings([cast(MaskFiles, part.masks).objects for part in parts.values()], list(parts)),
+        missing=[f"{place}/{key}" for place, masks in enumerate(every) for key in masks.missing],
+    )

@@ -1,0 +1,117 @@
+"""The names of folders and files that stand for splits.
+
+Exact names, such as train and valid, are always splits. Loose ones, such as seg_train and dev, are splits
+only among siblings that all are, and only where the caller can take several splits.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from nbloader.options.spec import SPLITS, LoaderSpec
+from nbloader.sources.notes import Note
+
+NO_SPLIT = -1
+TRAIN, VAL, TEST = range(len(SPLITS))
+
+_EXACT = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL}
+_EXACT |= {"test": TEST, "testing": TEST}
+_EVALUATION = len(SPLITS)  # test, unless another name is
+_LOOSE = _EXACT | {"trainval": TRAIN, "dev": VAL, "development": VAL, "validate": VAL, "holdout": TEST}
+_LOOSE |= {"eval": _EVALUATION, "evaluation": _EVALUATION}
+_FILLERS = ("image", "images", "img", "imgs", "jpg", "jpeg", "png", "set", "data", "files", "v")
+_LOOSE_FILLERS = (*_FILLERS, "dataset", "photos", "pictures", "split", "list", "dir", "folder")
+_MAY_BE_SPLIT = re.compile("train|val|test|dev|holdout", re.IGNORECASE)
+_GLUED = re.compile(f"({'|'.join(_LOOSE)})({'|'.join(_LOOSE_FILLERS)})")
+
+
+def split_number(name: str) -> int:
+    """Returns the position in SPLITS that an exact name stands for, or NO_SPLIT."""
+    return _EXACT.get(name.lower(), NO_SPLIT)
+
+
+def split_of_folder(path: str) -> int:
+    """Returns the first split among a path's folders, as in images/val/, train2017/ or test_images/."""
+    for folder in path.split("/") if _MAY_BE_SPLIT.search(path) else ():
+        words = [word for word in _words(folder) if word not in _FILLERS]
+        if len(words) == 1 and words[0] in _EXACT:
+            return _EXACT[words[0]]
+    return NO_SPLIT
+
+
+def split_of_file(key: str) -> int:
+    """Returns the one split that a file's name has, as in instances_val2017.json, or its folder's."""
+    folder, _, name = key.rpartition("/")
+    numbers = set(map(split_number, _words(name))) - {NO_SPLIT}
+    return numbers.pop() if len(numbers) == 1 else split_of_folder(folder)
+
+
+def loose_splits(name: str) -> tuple[int, ...]:
+    """Returns the splits that a name could stand for, whatever its other words are."""
+    number = _parse(name)[0]
+    return () if number == NO_SPLIT else (VAL, TEST) if number == _EVALUATION else (number,)
+
+
+def splits_of_siblings(names: Collection[str]) -> dict[str, int] | None:
+    """Returns each name's split, if every name is one, one is for training and another is held out.
+
+    Their other words must agree: train_station beside test_tube, or train_cat beside test_dog, are classes.
+    """
+    numbers, others = {}, set()
+    for name in names:
+        numbers[name], words = _parse(name)
+        if numbers[name] == NO_SPLIT:
+            return None
+        others.add(words)
+    found = set(numbers.values())
+    if TRAIN not in found or len(found) < 2 or len(others - {()}) > 1:
+        return None
+    evaluation = VAL if TEST in found else TEST
+    return {name: evaluation if number == _EVALUATION else number for name, number in numbers.items()}
+
+
+def split_pair(names: Iterable[str]) -> tuple[str, str] | None:
+    """Returns a name for training and a held-out one that differ in nothing else, if there are such."""
+    parsed = {name: _parse(name) for name in sorted(filter(_MAY_BE_SPLIT.search, names))}
+    training = {words: name for name, (number, words) in parsed.items() if number == TRAIN}
+    for name, (number, words) in parsed.items():
+        if number > TRAIN and words in training:
+            return training[words], name
+    return None
+
+
+def takes_loose_splits(spec: LoaderSpec, all_splits: bool) -> bool:
+    """Tells whether loose names count. The other calls gave one set in the first release, and still do."""
+    is_unlabelled = isinstance(spec.labels, str) and spec.labels == "none"
+    return (all_splits or bool(spec.split)) and not (
+        spec.val_fraction or is_unlabelled or callable(spec.labels)
+    )
+
+
+def merged_splits_warning(what: str, keys: Sequence[str], spec: LoaderSpec, other_fix: str) -> Note:
+    """Warns that what looks like splits was loaded as one set, where `takes_loose_splits` is false."""
+    if spec.val_fraction:
+        fix = f"With val_fraction they are not read as splits: give folds= in its place, or {other_fix}."
+    elif takes_loose_splits(spec, all_splits=True):
+        fix = f'Give split="train", use nbloader.load_splits, or {other_fix}.'
+    else:
+        fix = f"To keep them apart, {other_fix}."
+    return Note(
+        f"{what} look like splits, but held-out and training images are loaded together. {fix}", keys, True
+    )
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
+
+
+def _parse(name: str) -> tuple[int, tuple[str, ...]]:
+    """Returns the one split among a name's words, as in TrainSet or seg_test, and its other words."""
+    if not _MAY_BE_SPLIT.search(name):
+        return NO_SPLIT, ()
+    words = [
+        glued[1] if (glued := _GLUED.fullmatch(word)) else word
+        for word in _words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    ]
+    numbers = {_LOOSE[word] for word in words if word in _LOOSE}
+    others = tuple(word for word in words if word not in _LOOSE and word not in _LOOSE_FILLERS)
+    return numbers.pop() if len(numbers) == 1 else NO_SPLIT, others
