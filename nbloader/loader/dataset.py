@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from nbloader.decode.image import DecodeOptions, EncodedImage
-from nbloader.errors import DecodeError, OptionError, did_you_mean, warn, warn_of
+from nbloader.errors import DecodeError, Note, OptionError, did_you_mean, warn, warn_of
 from nbloader.loader.cache import MemoryCache
 from nbloader.loader.collate import Collate, Fields, Items, arranged, names_in
 from nbloader.loader.pipeline import Pipeline
@@ -21,7 +21,7 @@ from nbloader.options.spec import DEFAULT_FIELDS, FIELDS, OPTIONS, LoaderSpec, S
 from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.finding import find_samples
-from nbloader.sources.index import UNLABELLED, Index, Note
+from nbloader.sources.index import UNLABELLED, Index
 from nbloader.storage.opening import open_file
 from nbloader.transforms.compiler import compile_transform
 from nbloader.transforms.evaluation import transform_for

@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDa
 from nbloader.delivery.batches import Batch, foreign_batches
 from nbloader.delivery.prefetch import Prefetcher, PrefetchingLoader
 from nbloader.delivery.transfer import HOST, Placement, check_device
-from nbloader.errors import OptionError, StateError, warn
+from nbloader.errors import Note, OptionError, StateError, warn
 from nbloader.loader import state
 from nbloader.loader.collate import Collate, collated, names_in
 from nbloader.loader.dataset import ImageDataset, base_of, ours
@@ -34,7 +34,6 @@ from nbloader.options.spec import HELD_OUT, LoaderSpec
 from nbloader.randomness import mix, mix_each
 from nbloader.resources import memory_budget
 from nbloader.sample import BatchBuffer, BufferPool
-from nbloader.sources.index import Note
 
 if TYPE_CHECKING:
     from nbloader.loader.workers import WorkerPool

@@ -92,7 +92,7 @@ def serve_forks(parent: int, control: int) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waking)
     while os.getppid() == parent:
-        ready = select.select([requests, woken], [], [], _POLL_SECONDS)[0]
+        ready = select.select([control, woken], [], [], _POLL_SECONDS)[0]
         if woken in ready:
             os.read(woken, REQUEST_BYTES)
         for pid in list(statuses):
@@ -100,7 +100,7 @@ def serve_forks(parent: int, control: int) -> None:
             if ended:
                 _report(statuses[pid], os.waitstatus_to_exitcode(status))
                 os.close(statuses.pop(pid))
-        if requests not in ready:
+        if control not in ready:
             continue
         module, handles, *_ = socket.recv_fds(requests, REQUEST_BYTES, 5)
         if not module:
@@ -170,7 +170,8 @@ def _work(channel: Connection, scratch: int) -> None:
         except MemoryError as error:
             reply = packed(MemoryError(str(error)))
         except Exception as error:
-            about = f"The sample of {message.name} cannot be sent back: " if hasattr(message, "name") else ""
+            name = getattr(message, "name", None)
+            about = f"The sample of {name} cannot be sent back: " if name else ""
             reply = packed(TransformError(f"{about}{type(error).__name__}: {error}"))
         channel.send((bytes(reply), _write_arrays(scratch, arrays)))
 

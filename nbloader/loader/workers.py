@@ -278,11 +278,14 @@ class _Chunk(NamedTuple):
 def _run_unfused(transform: CompiledTransform, chunk: _Chunk, entering: Callable[[int], None]) -> Any:
     """Runs in a worker. The places that it notes count on: for each sample its decoding, then its steps."""
     timer = StageTimer()
+
+    def entering_step(number: int, place: int) -> None:
+        entering(number * (len(transform.steps) + 1) + place + 1)
+
     for number, sample in enumerate(chunk.samples):
-        first = number * (len(transform.steps) + 1)
-        entering(first)
+        entering_step(number, -1)
         try:
-            transform.apply_unfused(sample, timer, lambda place, first=first: entering(first + place + 1))
+            transform.apply_unfused(sample, timer, partial(entering_step, number))
         except DecodeError as error:
             sample.fields, sample.error = {}, error
     return [(sample.fields, sample.pending, sample.error) for sample in chunk.samples], dict(timer.seconds)
