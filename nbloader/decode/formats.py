@@ -214,7 +214,8 @@ def _read_tiff(data: bytes, in_full: bool) -> StoredImage:
         planar = _is_planar(whole.shape, whole.axes)
         height, width, bands = _sides(whole.shape, planar)
         require_modest(width, height, bands)
-        pixels = _as_hwc(whole.asarray(maxworkers=1), planar)
+        # For a damaged file tifffile may return another shape than it stated, which reshaping refuses.
+        pixels = _as_hwc(whole.asarray(maxworkers=1).reshape(whole.shape), planar)
         orientation = EXIF_ORIENTATIONS.get(page.tags.valueof(_TAGS.Orientation), UPRIGHT)
         stored = from_array(pixels, "TIFF", orientation)
         return stored._replace(about=stored.about._replace(has_alpha=any(page.extrasamples[-1:])))

@@ -2,7 +2,6 @@
 
 import marshal
 import math
-import warnings
 from functools import cache
 from typing import Any
 
@@ -23,8 +22,6 @@ def pycocotools_mask() -> Any:
             "masks=True draws outlines with pycocotools, which is not installed. Run "
             "`pip install pycocotools`, or install nbloader with the extra [coco]."
         ) from None
-    # Its decoder trips one of NumPy 2's deprecations on every call, which users can do nothing about.
-    warnings.filterwarnings("ignore", category=DeprecationWarning, module="pycocotools")
     return mask
 
 

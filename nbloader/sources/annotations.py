@@ -1,6 +1,8 @@
 """The steps of finding samples that concern masks, boxes and depth. `finding.py` calls each in turn."""
 
+import posixpath
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,10 +17,10 @@ from nbloader.sources.boxes import Boxes
 from nbloader.sources.depth_notes import spread, with_depth_notes
 from nbloader.sources.files import Files, glob_matcher
 from nbloader.sources.formats import voc, yolo
-from nbloader.sources.index import Index, Note
+from nbloader.sources.index import Index, Splits
 from nbloader.sources.labelling.entries import Entries
-from nbloader.sources.mask_finding import Indexes, find_masks, noted
-from nbloader.sources.notes import left_out
+from nbloader.sources.mask_finding import find_masks, noted
+from nbloader.sources.notes import Note, left_out
 from nbloader.sources.sidecars import SidecarFolder, stem_of
 
 __all__ = ["find_masks", "finish", "hints", "read_folder", "with_decoder_files"]
@@ -37,15 +39,16 @@ def with_decoder_files(files: Files, spec: LoaderSpec) -> Files:
         return replace(
             files, images=np.union1d(files.images, files.others[taken]), others=files.others[~taken]
         )
-    if not len(files.images):
-        for key in files.keys(files.others[:1000]):
-            if found := _NEEDS_DECODER.search(key) or (spec.decoder and re.search(r"\.\w+$|$", key)):
-                raise SourceError(
-                    f"{files.store.root} holds no images that nbloader knows, but files such as {key}. Give "
-                    f"include='*{found[0]}'"
-                    + (", so that the decoder gets them." if spec.decoder else ", and a decoder.")
-                )
-    return files
+    if len(files.images) or not len(files.others):
+        return files
+    keys = files.keys(files.others[spread(len(files.others), 1000)])
+    suffix = Counter(posixpath.splitext(key)[1] for key in keys).most_common(1)[0][0]
+    if spec.decoder is None and not any(key.endswith(suffix) and _NEEDS_DECODER.search(key) for key in keys):
+        return files
+    raise SourceError(
+        f"{files.store.root} holds no images in a format that nbloader knows. For its {suffix or 'other'} files, "
+        f"give include='*{suffix}'{', so that the decoder gets them' if spec.decoder else ' and a decoder'}."
+    )
 
 
 def read_folder(files: Files, typed: str, spec: LoaderSpec) -> Entries | None:
@@ -150,7 +153,7 @@ def _hint(files: Files, rows: list[int], format: str, typed: str) -> Note:
     return Note(text, keys, warning=True)
 
 
-def finish(found: Indexes, spec: LoaderSpec) -> Indexes:
+def finish(found: Splits, spec: LoaderSpec) -> Splits:
     """Does what needs the final splits, and refuses the options that this source gives nothing to act on."""
     first = next(iter(found.values()))
     if spec.masks not in (None, True) and first.masks is None:
@@ -167,7 +170,7 @@ def finish(found: Indexes, spec: LoaderSpec) -> Indexes:
     return with_depth_notes(found, spec)
 
 
-def _outline_notes(found: Indexes) -> list[Note]:
+def _outline_notes(found: Splits) -> list[Note]:
     bare, count = list[str](), 0
     for index in found.values():
         if isinstance(boxes := index.labels, Boxes) and boxes.outlines is not None:
@@ -178,7 +181,9 @@ def _outline_notes(found: Indexes) -> list[Note]:
             "masks=True takes the outlines of a COCO or YOLO file, and these labels have none. Name such a "
             "file in labels=, or name a folder of mask files in masks=."
         )
-    pycocotools_mask()
+    labels = next(iter(found.values())).labels
+    if isinstance(labels, Boxes) and labels.outlines is not None and labels.outlines.dtype == object:
+        pycocotools_mask()  # A written data set holds its masks already drawn, and does without.
     text = f"The mask is the whole box for {counted(len(bare), 'object')} with no outline."
     return [Note(text, bare, warning=True)] if bare else []
 

@@ -11,11 +11,10 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.index import Note
 from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import expecting
 from nbloader.sources.labelling.values import class_id
-from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.notes import Note, left_out, some_of
 
 Columns = Mapping[str, Sequence[Any]]
 

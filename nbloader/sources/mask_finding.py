@@ -18,20 +18,18 @@ from nbloader.sources import sidecars
 from nbloader.sources.depth_notes import spread
 from nbloader.sources.files import Files
 from nbloader.sources.formats import ground_truth
-from nbloader.sources.index import UNLABELLED, Index, Note
+from nbloader.sources.index import UNLABELLED, Index, Splits
 from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.mask_values import choose_values
-from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.notes import Note, left_out, some_of
 from nbloader.sources.sidecars import SidecarFolder, stem_of
 from nbloader.storage.listing import Listing
 from nbloader.storage.locations import normalize_source, scheme_of
 from nbloader.storage.opening import open_file, open_store
-
-Indexes = dict[str | None, Index]
 
 _MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".json")
 _MASK_FOLDER = re.compile(
@@ -52,7 +50,7 @@ class MaskPairs:
     rows: Mapping[str, int] = field(default_factory=dict)  # the mask's row in that folder, by image key
     missing: tuple[str, ...] = ()  # the images that have been left out for having no mask
 
-    def attach(self, found: Indexes) -> Indexes:
+    def attach(self, found: Splits) -> Splits:
         """Gives each split its masks, and leaves out the images that have none."""
         if self.folder is None:
             may_hold_masks = (
@@ -92,7 +90,7 @@ class MaskPairs:
             for split, (index, objects) in paired.items()
         }
 
-    def _with_listed_splits(self, found: Indexes) -> tuple[Indexes, list[Note]]:
+    def _with_listed_splits(self, found: Splits) -> tuple[Splits, list[Note]]:
         """Splits a source that is laid out as VOC is, by the lists in ImageSets/Segmentation."""
         if self.folder is None or list(found) != [None] or not _is_by_folders(self.spec):
             return found, []
@@ -136,13 +134,9 @@ def _is_lone_folder(index: Index, spec: LoaderSpec) -> bool:
     return _is_by_folders(spec) and len(index.classes) == 1
 
 
-def noted(found: Indexes, notes: list[Note]) -> Indexes:
+def noted(found: Splits, notes: list[Note]) -> Splits:
     """Adds notes to every split."""
-    return (
-        {split: replace(index, notes=(*index.notes, *notes)) for split, index in found.items()}
-        if notes
-        else found
-    )
+    return {split: index.with_notes(notes) for split, index in found.items()}
 
 
 def find_masks(files: Files, spec: LoaderSpec) -> MaskPairs:

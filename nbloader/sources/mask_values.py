@@ -51,10 +51,10 @@ def choose_values(
 
 
 def _read_masks(store: Store, masks: Listing, rows: list[int]) -> dict[str, StoredMask]:
-    sample = {}
-    for ref, data in read_sample(store, [masks.ref(row) for row in dict.fromkeys(rows)]):
+    keys, sample = {masks.ref(row): masks.keys[row] for row in rows}, {}
+    for ref, data in read_sample(store, list(keys)):
         with suppress(DecodeError):  # Loading it will say what is wrong.
-            sample[ref.key] = EncodedMask(ref.key, data, "stored").read_stored()
+            sample[keys[ref]] = EncodedMask(keys[ref], data, "stored").read_stored()
     return sample
 
 

@@ -13,10 +13,10 @@ from nbloader.errors import SourceError
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.progress import progress
 from nbloader.sources.files import Files, glob_matcher
-from nbloader.sources.index import Note
-from nbloader.sources.labelled import NO_SPLIT, composed, split_number
+from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.label_file import LabelFile
-from nbloader.sources.notes import left_out
+from nbloader.sources.notes import Note, left_out
+from nbloader.sources.split_names import NO_SPLIT, split_number
 from nbloader.storage.listing import ObjectRef
 from nbloader.storage.locations import normalize_source, scheme_of
 from nbloader.storage.opening import open_store
@@ -66,8 +66,8 @@ def find_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder | N
     wanted = inside if is_path else typed.replace("\\", "/").removeprefix("./").rstrip("/") + "/"
     paths = {folder[: at.end()] for folder in files.folders for at in re.finditer("/", folder)}
     # Each split may have a folder of the name, so a match at the top does not end the search.
-    globs = [glob_matcher(glob) for glob in ([wanted] if is_path else [wanted, f"*/{wanted}"])]
-    tops = sorted(path for path in paths | {""} if path == wanted or any(glob(path) for glob in globs))
+    matches = glob_matcher([wanted] if is_path else [wanted, f"*/{wanted}"])
+    tops = sorted(path for path in paths | {""} if path == wanted or matches(path))
     if not tops:
         return None
     visible, starts = np.union1d(files.images, files.others), tuple(tops)
@@ -95,9 +95,7 @@ def is_image_folder(folder: str) -> bool:
 
 
 def include_matcher(spec: LoaderSpec) -> Callable[[str], bool]:
-    globs = [spec.include] if isinstance(spec.include, str) else spec.include or ()
-    matchers = [glob_matcher(glob) for glob in globs]
-    return lambda key: not matchers or any(matches(key) for matches in matchers)
+    return glob_matcher(spec.include or "*")
 
 
 def pair(files: Files, sidecars: Files, stems: Mapping[int, str], spec: LoaderSpec) -> dict[int, int]:

@@ -13,12 +13,11 @@ from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.formats import BY_CONTENT, NO
-from nbloader.sources.index import Note
 from nbloader.sources.labelling.entries import NO_FILE, Cell, Entries
 from nbloader.sources.labelling.label_file import LabelFile, expecting
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.labelling.values import class_id
-from nbloader.sources.notes import left_out, some_of
+from nbloader.sources.notes import Note, left_out, some_of
 
 NAME = "a Ground Truth manifest"
 _METADATA = "-metadata"
@@ -73,6 +72,8 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     entries.notes += left_out("line", "with a failure-reason", list(failed.values()))
     entries.excused = list(failed)
     if not chosen:
+        # Older saved states took such values for classes, and so may have other samples.
+        entries.is_corrected = any(each.names_files for each in attributes.values())
         return entries
     for place, _, metadata in lines:
         with expecting(place, "a class-map from whole numbers to names"):

@@ -13,13 +13,12 @@ from nbloader.sources import sidecars
 from nbloader.sources.boxes import Boxes, bounds_of, rotated_outline
 from nbloader.sources.files import Files
 from nbloader.sources.formats import BY_CONTENT, NO
-from nbloader.sources.index import Note
-from nbloader.sources.labelled import NO_SPLIT
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile, expecting
 from nbloader.sources.labelling.matching import Matcher
-from nbloader.sources.notes import left_out
+from nbloader.sources.notes import Note, left_out
 from nbloader.sources.sidecars import SidecarFolder, stem_of
+from nbloader.sources.split_names import NO_SPLIT
 
 NAME = "Pascal VOC's XML"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
