@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter
 COLOURS = {"red": (215, 35, 35), "green": (35, 165, 70), "blue": (35, 80, 220), "orange": (245, 145, 20)}
 SHAPES = ("circle", "triangle")
 IMAGES_PER_CLASS = {"train": 60, "val": 15}
+SCENES = {"train": 160, "val": 32}
 _SIDE = 128
 _OWN_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
 
@@ -22,6 +23,15 @@ def source(own=""):
     if own := own or _source_from_make():
         _use_aws_settings(_OWN_SETTINGS)
         return own
+    return _in_demo_bucket("shapes", drawn_files)
+
+
+def segmentation_source():
+    """A prefix of drawn scenes, with images/ and masks/ in each split, that needs no AWS account."""
+    return _in_demo_bucket("scenes", drawn_scenes)
+
+
+def _in_demo_bucket(prefix, files):
     _use_aws_settings(
         {
             "AWS_ENDPOINT_URL": _start_server(),
@@ -32,7 +42,7 @@ def source(own=""):
             "AWS_EC2_METADATA_DISABLED": "true",
         }
     )
-    return _fill_bucket()
+    return _fill_bucket(prefix, files)
 
 
 def drawn_files():
@@ -45,6 +55,35 @@ def drawn_files():
                     data = io.BytesIO()
                     _draw(colour, shape, draws).save(data, "JPEG", quality=90)
                     yield f"{split}/{colour} {shape}/{number:03}.jpg", data.getvalue()
+
+
+def drawn_scenes():
+    """(key, bytes) for each JPEG and its mask, in which 0 is the background, 1 a circle and 2 a triangle."""
+    draws = random.Random(0)
+    for split, count in SCENES.items():
+        for number in range(count):
+            image, mask = _draw_scene(draws)
+            for key, each, format in (("images/{}.jpg", image, "JPEG"), ("masks/{}.png", mask, "PNG")):
+                data = io.BytesIO()
+                each.save(data, format, quality=90)
+                yield f"{split}/{key.format(f'{number:03}')}", data.getvalue()
+
+
+def _draw_scene(draws):
+    """Draws a circle and a triangle of any colour, so that only their shape tells them apart."""
+    blotches = Image.frombytes("L", (6, 6), bytes(draws.randint(170, 245) for _ in range(36)))
+    image = blotches.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).convert("RGB")
+    mask = Image.new("L", image.size)
+    places = draws.choice([[(0.27, 0.29), (0.73, 0.71)], [(0.27, 0.71), (0.73, 0.29)]])
+    for index, place in zip(draws.sample([1, 2], 2), places, strict=True):
+        centre = [_SIDE * (share + draws.uniform(-0.05, 0.05)) for share in place]
+        radius, turn = _SIDE * draws.uniform(0.16, 0.22), draws.uniform(0, 120)
+        for canvas, fill in ((image, draws.choice(list(COLOURS.values()))), (mask, index)):
+            if index == 1:
+                ImageDraw.Draw(canvas).circle(centre, radius, fill)
+            else:
+                ImageDraw.Draw(canvas).regular_polygon((centre, 1.3 * radius), 3, turn, fill)
+    return image, mask
 
 
 def _source_from_make():
@@ -85,11 +124,11 @@ def _start_server():
 
 
 @functools.cache
-def _fill_bucket():
+def _fill_bucket(prefix, files):
     import boto3
 
     client = boto3.Session().client("s3")
     client.create_bucket(Bucket="demo")
-    for key, data in drawn_files():
-        client.put_object(Bucket="demo", Key=f"shapes/{key}", Body=data)
-    return "s3://demo/shapes"
+    for key, data in files():
+        client.put_object(Bucket="demo", Key=f"{prefix}/{key}", Body=data)
+    return f"s3://demo/{prefix}"
