@@ -46,7 +46,7 @@ def with_decoder_files(files: Files, spec: LoaderSpec) -> Files:
     if spec.decoder is None and not any(key.endswith(suffix) and _NEEDS_DECODER.search(key) for key in keys):
         return files
     raise SourceError(
-        f"{files.store.root} holds no images in a format that nbloader knows. For its {suffix or 'other'} files, "
+        f"{files.store.root} holds no images that nbloader knows. For its {suffix or 'other'} files, "
         f"give include='*{suffix}'{', so that the decoder gets them' if spec.decoder else ' and a decoder'}."
     )
 

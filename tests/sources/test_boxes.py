@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nbloader.errors import SourceError
+from nbloader.errors import OptionError, SourceError
 from tests.sources.sources import by_split, find, named, note, only
 
 
@@ -177,3 +177,105 @@ def test_yolo_keypoints_are_no_outline(yolo):
 def test_bad_yolo(yolo, line, cause):
     with pytest.raises(SourceError, match=f"labels/a.txt line 2 .*{cause}"):
         yolo(f"0 .5 .5 .1 .1\n{line}")
+
+
+@pytest.mark.parametrize(
+    ("degrees", "corners"),
+    [(90, (25, 15, 35, 55)), (180, (10, 30, 50, 40)), (30, (10.1795, 20.6699, 49.8205, 49.3301))],
+)
+def test_a_rotated_coco_box_gives_its_bounds(disk, degrees, corners):
+    text = coco(["a.jpg"], (0, 3, [10, 30, 40, 10], {"attributes": {"rotation": degrees}}))
+    assert named(only(disk("a.jpg", {"c.json": text}), labels="c.json")) == {"a.jpg": [("cat", *corners)]}
+
+
+def test_an_empty_coco_box_comes_from_its_outline_or_is_left_out(disk):
+    runs = {"size": [80, 100], "counts": [162, 3, 7835]}
+    text = coco(
+        ["a.jpg"],
+        (0, 3, [], {"segmentation": [[1, 2, 9, 2, 5, 7]]}),
+        (0, 3, [0, 0, 0, 0], {"segmentation": runs}),
+        (0, 3, []),
+        (0, 3, None),
+    )
+    index = only(disk("a.jpg", {"c.json": text}), labels="c.json")
+    assert named(index) == {"a.jpg": [("cat", 1, 2, 9, 7), ("cat", 2, 2, 3, 5)]}
+    assert note(index, "2 boxes with an empty bbox and no outline").warning
+    assert note(index, "outline's bounds for 2 boxes")
+
+
+def test_one_coco_image_under_two_ids_has_the_boxes_of_both(disk):
+    text = coco(["a.jpg", "./a.jpg"], (0, 3, [0, 0, 1, 1]), (1, 90, [0, 0, 2, 2]), (1, 3, [0, 0, 1, 1]))
+    index = only(disk("a.jpg", {"c.json": text}), labels="c.json")
+    assert named(index) == {"a.jpg": [("cat", 0, 0, 1, 1), ("owl", 0, 0, 2, 2)]}
+    assert note(index, "again under another id").warning
+
+
+@pytest.mark.parametrize("holding_out", [{"val_fraction": 0.3}, {"folds": 3, "fold": 1}])
+def test_crowds_stay_only_in_held_out_splits_and_move_no_image(disk, holding_out):
+    names = [f"{at}.jpg" for at in range(12)]
+    crowds = [(at, 90 if at < 3 else 3, [0, 0, 9, 9], {"iscrowd": 1}) for at in range(12)]
+    root = disk(names, {"c.json": coco(names, *((at, 3, [0, 0, 1, 1]) for at in range(12)), *crowds)})
+    plain = find(root, labels="c.json", **holding_out)
+    found = find(root, labels="c.json", coco_targets=True, **holding_out)
+    assert named(found["train"]) == named(plain["train"])
+    assert found["val"].labels.crowds.tolist() == [False, True] * len(plain["val"])
+    assert found["val"].labels.image_ids.tolist() == [7 * int(key[:-4]) for key in found["val"].objects.keys]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"coco_targets": True}, "no boxes"),
+        ({"masks": True}, "have none"),
+        ({"masks": True, "labels": "c.json"}, "have none"),
+        ({"mask_values": "binary"}, "masks="),
+    ],
+)
+def test_an_option_with_nothing_to_act_on_is_refused(disk, options, cause):
+    with pytest.raises(OptionError, match=cause):
+        find(disk("a.jpg", {"c.json": coco(["a.jpg"], (0, 3, [0, 0, 1, 1]))}), **options)
+
+
+CAT, DOG = "0 .5 .5 .2 .2", "1 .5 .5 1 1"
+CAT_BOX, DOG_BOX = [("cat", 0.4, 0.4, 0.6, 0.6)], [("dog", 0, 0, 1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("images", "texts", "class_list"),
+    [
+        ("{}/", "{}/", "{}/_darknet.labels"),
+        ("images/{}/", "labels/{}/", "classes.txt"),
+        ("{}/images/", "{}/labels/", "{}/labels/classes.txt"),
+    ],
+)
+def test_yolo_text_with_a_list_of_classes(source, images, texts, class_list):
+    files = {class_list.format(split): "cat\r\ndog\r\n" for split in ("train", "valid")}
+    files |= {texts.format("train") + "a.txt": CAT, texts.format("valid") + "a.txt": DOG}
+    keys = [
+        images.format("train") + "a.jpg",
+        images.format("train") + "b.jpg",
+        images.format("valid") + "a.jpg",
+    ]
+    root, name = source(keys, files), class_list.rpartition("/")[2]
+    assert by_split(root, labels=name) == {
+        "train": {keys[0]: CAT_BOX, keys[1]: []},
+        "val": {keys[2]: DOG_BOX},
+    }
+    assert note(find(root)["train"], f"give labels={name!r}").warning
+
+
+@pytest.mark.parametrize(("folder", "typed"), [("labels/", "labels"), ("images/", "*.txt")])
+def test_yolo_text_with_no_list_has_numbers_that_classes_can_name(disk, folder, typed):
+    root = disk("images/a.jpg images/b.jpg", {f"{folder}a.txt": CAT, f"{folder}b.txt": DOG})
+    assert note(only(root), f"give labels={typed!r}")
+    index = only(root, labels=typed, classes=["cat", "dog"])
+    assert named(index) == {"images/a.jpg": CAT_BOX, "images/b.jpg": DOG_BOX}
+
+
+def test_captions_beside_the_images_are_not_taken_for_yolo(disk):
+    assert not any("YOLO" in each.text for each in only(disk("a.jpg", {"a.txt": "2 cats on a mat"})).notes)
+
+
+def test_a_table_named_as_a_list_of_classes_is_still_a_table(disk):
+    root = disk("a.jpg b.jpg", {"classes.txt": "file,label\na.jpg,cat\nb.jpg,dog"})
+    assert named(only(root, labels="classes.txt")) == {"a.jpg": "cat", "b.jpg": "dog"}

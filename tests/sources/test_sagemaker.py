@@ -122,3 +122,79 @@ def test_a_manifest_file_picks_images(source):
     index = only(source("cat/1.jpg cat/2.jpg dog/1.jpg", {"some.manifest": text}), labels="some.manifest")
     assert named(index) == {"cat/1.jpg": "cat", "dog/1.jpg": "dog"}
     assert "item 4" in note(index, "without a file").keys[0]
+
+
+def verdict(name):
+    return {"class-name": name, "type": "groundtruth/label-verification"}
+
+
+def test_a_verification_job_leaves_the_jobs_own_labels(disk):
+    lines = manifest(
+        line("a.jpg", 0, {"class-name": "cat"}) | line("a.jpg", "0", verdict("good"), "verify"),
+        line("b.jpg", 1, {"class-name": "dog"}) | line("b.jpg", "1", verdict("bad"), "verify"),
+    )
+    root = disk("a.jpg b.jpg", lines)
+    index = only(root, labels="output.manifest")
+    assert named(index) == {"a.jpg": "cat", "b.jpg": "dog"}
+    assert note(index, "1 'good', 1 'bad'").warning
+    assert only(root, labels="output.manifest", label_column="verify").classes == ("good", "bad")
+
+
+def test_the_hint_never_leads_to_verdicts(disk):
+    record = line("a.jpg", 0, {"class-name": "cat"}) | line("a.jpg", 0, {"class-name": "red"}, "colour")
+    root = disk("a.jpg", manifest(record | line("a.jpg", 0, verdict("good"), "verify")))
+    with pytest.raises(SourceError, match=r"'job', 'colour'\. .*label_column='colour'"):
+        find(root, labels="output.manifest")
+
+
+def test_an_adjustment_job_replaces_the_labels_that_it_has_seen(disk):
+    def boxes(key, left, job="job", **metadata):
+        return line(
+            key, {"annotations": [box(0, left, 0, 5, 5)]}, {"class-map": {"0": "cat"}} | metadata, job
+        )
+
+    adjusted = boxes("a.jpg", 1) | boxes("a.jpg", 2, "fix", **{"adjustment-status": "adjusted"})
+    index = only(disk("a.jpg b.jpg", manifest(adjusted, boxes("b.jpg", 3))), labels="output.manifest")
+    assert named(index) == {"a.jpg": [("cat", 2, 0, 7, 5)], "b.jpg": [("cat", 3, 0, 8, 5)]}
+    assert note(index, "adjusted labels of 'fix'")
+
+
+def rekognition(key, *names):
+    record = {"cl-metadata": {"is_labeled": True}}
+    for name in names:
+        record |= line(key, 1, {"class-name": name}, f"pets-classification_{name}")
+    return record
+
+
+def test_rekognition_has_an_attribute_for_each_class(disk):
+    lines = manifest(rekognition("a.jpg", "owl"), rekognition("b.jpg", "cat"), rekognition("c.jpg", "dog"))
+    index = only(disk("a.jpg b.jpg c.jpg", lines), labels="output.manifest")
+    assert named(index) == {"a.jpg": "owl", "b.jpg": "cat", "c.jpg": "dog"}
+
+
+def test_rekognition_with_several_classes_on_an_image(disk):
+    lines = manifest(rekognition("a.jpg", "owl", "cat"), rekognition("b.jpg", "dog"))
+    index = only(disk("a.jpg b.jpg", lines), labels="output.manifest")
+    assert (index.labels.tolist(), index.classes) == ([[1, 0, 1], [0, 1, 0]], ("cat", "dog", "owl"))
+
+
+@pytest.mark.parametrize(
+    ("values", "vectors"),
+    [(["[1, 0, 1]", "[0, 1, 0]"], [[1, 0, 1], [0, 1, 0]]), (["[0, 2]", "[1]"], [[1, 0, 1], [0, 1, 0]])],
+)
+def test_a_list_in_quotation_marks_is_a_vector(disk, values, vectors):
+    records = [{"source-ref": f"s3://b/{at}.jpg", "class": value} for at, value in enumerate(values)]
+    assert only(disk("0.jpg 1.jpg", manifest(*records)), labels="output.manifest").labels.tolist() == vectors
+
+
+def test_a_segmentation_jobs_masks_are_no_classes_and_the_warning_loads_them(disk):
+    lines = manifest(
+        *(line(f"{n}.jpg", f"s3://old/out/{at}_2024.png", {}, "job-ref") for at, n in enumerate("ba"))
+    )
+    root = disk("raw/a.jpg raw/b.jpg out/0_2024.png out/1_2024.png", lines)
+    index = only(root, labels="output.manifest")
+    assert list(index.objects.keys) == ["raw/a.jpg", "raw/b.jpg"]
+    assert not any("s3://" in name for name in index.classes)
+    assert note(index, "masks='output.manifest'").warning
+    masks = only(root, masks="output.manifest").masks
+    assert list(masks.objects.keys) == ["out/1_2024.png", "out/0_2024.png"]

@@ -1,0 +1,93 @@
+"""A source of deep images says what happens to them, and which option keeps them."""
+
+import numpy as np
+import pytest
+
+from nbloader.errors import SourceError
+from tests.sources.sources import find, named, note, only
+from tests.support.deep_images import levels, npy, png, tiff
+
+SHAPE = (16, 24)
+
+
+def deep(low, high, dtype, bands=None):
+    return levels((*SHAPE, bands) if bands else SHAPE, low, high, dtype)
+
+
+def cut_out():
+    pixels = deep(0, 255, "u1", 4)
+    pixels[:, :, 3] = 255 * (np.arange(24) > 9)
+    return pixels
+
+
+FIVE_BANDS = tiff(deep(0, 9999, "u2", 5), photometric="minisblack", planarconfig="contig")
+CASES = {
+    "floats in 300 to 1,200": ("a.tif", tiff(deep(300, 1200, "f4")), "value_range=(300, 1200)"),
+    "signed": ("a.tif", tiff(deep(-1024, 3071, "i2")), "value_range=(-1024, 3071)"),
+    "a float array": ("a.npy", npy(deep(-3, 3, "f4")), "value_range=(-3, 3)"),
+    "10 bits": ("a.png", png(deep(0, 1000, "u2")), "value_range=(0, 1023)"),
+    "12 bits": ("a.png", png(deep(0, 1900, "u2")), "value_range=(0, 4095)"),
+    "12 bits of colour": ("a.png", png(deep(0, 4095, "u2", 3)), "value_range=(0, 4095)"),
+    "12 bits in a TIFF": ("a.TIFF", tiff(deep(0, 4095, "u2", 3), photometric="rgb"), "value_range=(0, 4095)"),
+    "five bands": ("a.tif", FIVE_BANDS, 'mode="unchanged"'),
+    "a page a band": ("a.tif", tiff(deep(0, 255, "u1", 5).transpose(2, 0, 1)), 'mode="unchanged"'),
+    "uint16 in an array": ("a.npy", npy(deep(0, 9999, "u2")), 'mode="unchanged"'),
+    "infrared in a TIFF": ("a.tif", tiff(deep(0, 255, "u1", 4), photometric="rgb"), "fourth band"),
+    "infrared in a PNG": ("a.png", png(deep(0, 255, "u1", 4)), "fourth band"),
+    "infrared in an array": ("a.npy", npy(deep(0, 1, "f4", 4)), "fourth band"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_warning_names_the_option_and_the_option_ends_it(disk, case):
+    key, data, words = CASES[case]
+    root = disk([], {key: data})
+    found = note(only(root), words)
+    assert found.warning and list(found.keys) == [key]
+    name, _, value = words.partition("=")
+    option = {name: eval(value)} if value else {"mode": "unchanged"}
+    assert not any(each.warning for each in only(root, **option).notes)
+
+
+@pytest.mark.parametrize(
+    ("key", "data"),
+    [("a.tif", tiff(deep(0, 1, "f4"))), ("a.png", png(deep(0, 60000, "u2"))), ("a.png", png(cut_out()))],
+    ids=["floats in 0 to 1", "all 16 bits", "true alpha"],
+)
+def test_what_loads_rightly_gets_no_warning(disk, key, data):
+    index = only(disk([], {key: data}))
+    assert not any(each.warning for each in index.notes) and not index.eight_bit_tiffs
+
+
+def test_one_reading_of_float_tiffs_holds_for_every_split(source):
+    root = source([], {"train/a.tif": tiff(deep(0, 255, "f4")), "val/dark.tif": tiff(deep(0, 1, "f4"))})
+    for index in find(root).values():
+        assert index.eight_bit_tiffs and not note(index, "8-bit levels").warning
+
+
+def test_a_range_that_misses_the_values_gets_a_warning(disk):
+    root = disk([], {"a.png": png(deep(0, 255, "u1"))})
+    assert note(only(root, value_range=(0, 65535)), "almost blank").warning
+
+
+def test_jpegs_are_not_read_and_few_plain_pngs_are(disk):
+    plain = png(deep(0, 255, "u1"))
+    assert only(disk([f"{at}.jpg" for at in range(30)])).store.stats.reads == 0
+    assert only(disk([], {f"{at}.png": plain for at in range(30)})).store.stats.reads <= 4
+
+
+def raw(file):
+    return np.frombuffer(file.read(), "<u2").reshape(SHAPE)
+
+
+def test_with_a_decoder_what_include_matches_is_a_sample(disk):
+    files = {f"{name}/{name}.dcm": deep(0, 4095, "<u2").tobytes() for name in ("sick", "well")}
+    root = disk([], files | {"l.csv": "file,label\nsick.dcm,x\nwell,y", "notes.txt": "words"})
+    index = only(root, decoder=raw, include="*.dcm")
+    assert named(index) == {"sick/sick.dcm": "sick", "well/well.dcm": "well"}
+    assert note(index, "value_range=(0, 4095)").warning
+    labelled = only(root, decoder=raw, include="*.dcm", labels="l.csv")
+    assert named(labelled) == {"sick/sick.dcm": "x", "well/well.dcm": "y"}
+    for options in ({}, {"decoder": raw}):
+        with pytest.raises(SourceError, match=r"include='\*\.dcm'.*decoder"):
+            find(root, **options)

@@ -1,0 +1,204 @@
+"""Each image gets its own mask, in the layouts that data sets are published in."""
+
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nbloader.decode.masks import TwoLevels
+from nbloader.errors import SourceError, TransformError
+from tests.sources.sources import find, note, only
+from tests.support.images import write_files
+
+
+def paired(source, **options):
+    """{split: {image key: mask key}}"""
+    return {
+        split: dict(zip(index.objects.keys, index.masks.objects.keys, strict=True))
+        for split, index in find(source, **options).items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "typed"),
+    [
+        ("{}/images/1.jpg", "{}/masks/1.png", "masks"),
+        ("images/{}/1.jpg", "masks/{}/1.png", "masks/"),
+        ("{}/images/1.tif", "labels/{}/1.GIF", "labels"),
+        ("{}/1.jpg", "{}/1_mask.png", "*_mask.png"),
+        ("{}/1.jpg", "{}/1.png", "*.png"),
+        ("{}/1.png", "{}/mask-1.tif", "mask-*.*"),
+        ("{}/img/1.jpg", "{}/gt/1_seg.png", "gt/*_seg.png"),
+        ("{}/img/1.jpg", "{}/gt/1_seg.png", "../gt/*_seg.png"),
+        ("{}/img/1.jpg", "{}/img/1/gt.png", "*/gt.png"),
+        ("{}/1.jpg", "{}_labels/1.png", "*_labels"),
+        (
+            "left/{}/1_left.png",
+            "gt/{}/1_ids.png",
+            lambda key: key.replace("left/", "gt/").replace("_left", "_ids"),
+        ),
+    ],
+)
+def test_layouts_with_splits(disk, image, mask, typed):
+    root = disk([each.format(split) for each in (image, mask) for split in ("train", "val")])
+    assert paired(root, masks=typed) == {
+        split: {image.format(split): mask.format(split)} for split in ("train", "val")
+    }
+    index = find(root, masks=typed)["train"]
+    assert index.classes == () and not any(each.warning or "Ignored" in each.text for each in index.notes)
+
+
+def test_masks_outside_the_source(source):
+    root = source("images/a.jpg images/b.jpg images/c.jpg masks/a.png masks/c.png masks/d.png")
+    for masks in (f"{root}/masks", "../masks", lambda key: f"{root}/masks/{key[0]}.png"):
+        assert paired(f"{root}/images", masks=masks) == {None: {"a.jpg": "a.png", "c.jpg": "c.png"}}
+    index = only(f"{root}/images", masks=f"{root}/masks")
+    assert note(index, "1 image without a mask").warning and list(index.masks.missing) == ["b.jpg"]
+    assert index.masks.encoded(1, b"").name == f"{root}/masks/c.png"
+
+
+def test_a_relative_folder_is_looked_for_in_the_working_folder_first(disk, monkeypatch):
+    monkeypatch.chdir(disk("scans/images/a.jpg scans/masks/a.png"))
+    assert paired("scans/images", masks="scans/masks") == {None: {"a.jpg": "a.png"}}
+    assert paired("scans", masks="scans/masks") == {None: {"images/a.jpg": "masks/a.png"}}
+
+
+def test_an_image_never_takes_the_mask_of_its_namesake(disk):
+    root = disk("images/cat/1.jpg images/cat/2.jpg images/dog/2.jpg masks/dog/1.png masks/cat/2.png")
+    assert paired(root, masks="masks") == {None: {"images/cat/2.jpg": "masks/cat/2.png"}}
+
+
+def test_test_images_without_masks_do_not_take_those_for_training(disk):
+    root = disk("train/1.jpg test/1.jpg train_masks/1.png")
+    assert list(paired(root, masks="train_masks").values()) == [{"train/1.jpg": "train_masks/1.png"}]
+
+
+def test_voc_is_split_by_its_lists(source):
+    folders = ("JPEGImages/{}.jpg", "SegmentationClass/{}.png", "SegmentationObject/{}.png")
+    lists = {"train": "a\n", "val": "b\n", "trainval": "a\nb\n"}
+    root = source(
+        [each.format(name) for each in folders for name in "ab"] + ["JPEGImages/c.jpg"],
+        {f"ImageSets/Segmentation/{name}.txt": text for name, text in lists.items()},
+    )
+    assert paired(root, masks="SegmentationClass") == {
+        "train": {"JPEGImages/a.jpg": "SegmentationClass/a.png"},
+        "val": {"JPEGImages/b.jpg": "SegmentationClass/b.png"},
+    }
+
+
+def test_masks_follow_a_label_file_and_the_choice_of_samples(disk):
+    keys = [f"{folder}/{at}.png" for folder in ("images", "masks") for at in range(9)]
+    table = "file,label\n" + "".join(f"{at}.png,{'ab'[at % 2]}\n" for at in range(9))
+    found = paired(disk(keys[:-1], {"l.csv": table}), masks="masks", labels="l.csv", val_fraction=0.25)
+    assert [len(pairs) for pairs in found.values()] == [6, 2]
+    assert all(
+        mask == key.replace("images", "masks") for each in found.values() for key, mask in each.items()
+    )
+
+
+def test_classes_names_the_indices_unless_it_names_class_folders(disk):
+    root = disk("benign/1.png benign/1_mask.png other/1.png other/1_mask.png")
+    index = only(root, masks="*_mask.png", classes=["tissue", "tumour"])
+    assert (len(index), index.classes, index.masks.classes) == (2, ("tissue", "tumour"), ("tissue", "tumour"))
+    index = only(root, masks="*_mask.png", classes=["other"])
+    assert (list(index.masks.objects.keys), index.masks.classes) == (["other/1_mask.png"], ())
+
+
+@pytest.mark.parametrize(
+    ("keys", "typed", "cause"),
+    [
+        ("images/a.jpg masks/a.png", "maks", "no folder of masks 'maks'.*Did you mean 'masks'"),
+        ("images/a.jpg masks/a_gt.png", "masks", r"give masks='masks/\*_gt.png'"),
+        ("images/a.jpg masks/0.png", "masks", "function"),
+        ("images/a.jpg masks/a.png masks/a.tif", "masks", "fits both .*a.png and .*a.tif"),
+        ("left/a.jpg right/a.jpg masks/a.png", "masks", "fits both left/a.jpg and right/a.jpg.*include="),
+        ("a.png", "*.png", "takes every image"),
+        ("a.png", lambda key: "b.png", "For 'a.png' it gives 'b.png'"),
+    ],
+)
+def test_what_cannot_be_paired_says_why(disk, keys, typed, cause):
+    with pytest.raises(SourceError, match=cause):
+        find(disk(keys), masks=typed)
+
+
+def test_a_function_may_fail_on_the_masks_own_keys_but_not_on_images(disk):
+    lookup = {"images/a.jpg": "masks/a.png"}.__getitem__
+    assert len(only(disk("images/a.jpg masks/a.png masks/z.png"), masks=lookup)) == 1
+    with pytest.raises(TransformError, match=r"images/b\.jpg"):
+        find(disk("images/b.jpg"), masks=lookup)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        *(
+            f"images/a.jpg images/b.jpg {name}/a.png {name}/b.png"
+            for name in ("masks", "label", "annotations", "gt")
+        ),
+        "train/images/a.jpg train/masks/a.png val/images/a.jpg val/masks/a.png",
+        "JPEGImages/a.jpg SegmentationClass/a.png",
+        "cat/a.jpg cat/a_mask.png dog/a.jpg dog/a_mask.png",
+    ],
+)
+def test_unnamed_masks_get_a_warning_whose_advice_works(disk, keys):
+    root = disk(keys)
+    found = note(next(iter(find(root).values())), "masks=")
+    typed = re.search("masks='(.*)'", found.text)[1]
+    assert found.warning and 2 * sum(map(len, find(root, masks=typed).values())) == len(keys.split())
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "mask/1.jpg no_mask/1.jpg",
+        "mask/1.jpg face/1.jpg",
+        "images/1.jpg masks/2.jpg",
+        "images/label_0/1.jpg images/label_1/1.jpg",
+    ],
+)
+def test_classes_that_are_merely_called_mask_get_no_warning(disk, keys):
+    assert not any(each.warning for each in only(disk(keys)).notes)
+
+
+@pytest.fixture
+def with_masks(tmp_path):
+    def write(*masks, **options):
+        files = {
+            f"masks/{at:03}.png": Image.fromarray(np.array([each], np.uint8)) for at, each in enumerate(masks)
+        }
+        files |= {key.replace("masks", "images"): b"image" for key in files}
+        return only(str(write_files(tmp_path, files)), masks="masks", **options)
+
+    return write
+
+
+def test_masks_of_0_and_255_are_binary_even_where_most_are_empty(with_masks):
+    index = with_masks(*[[0] * 64] * 37, [0, 255, 255, 0] * 16, *[[0] * 64] * 40)
+    assert index.masks.values == TwoLevels(255) and not note(index, "read as binary").warning
+
+
+def test_255_stays_beside_other_indices_or_on_request(with_masks):
+    assert with_masks([0, 255], mask_values="stored").masks.values == "stored"
+    index = with_masks([0, 255], [0, 2])
+    assert index.masks.values == "stored" and not note(index, "hold 0, 2, 255").warning
+
+
+def test_colour_masks_need_a_dict_and_the_error_lists_their_colours(with_masks):
+    with pytest.raises(
+        SourceError, match=r"mask_values=\{\(0, 0, 0\): 0, \(0, 9, 0\): 1, \(255, 0, 0\): 2\}"
+    ):
+        with_masks([(0, 0, 0), (255, 0, 0)], [(0, 0, 0), (0, 9, 0)])
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "words"),
+    [
+        ([0] * 200 + [255] * 200 + list(range(100, 130)), {}, 'mask_values="binary"'),
+        ([0, 128, 255], {}, "mask_values={0: 0, 128: 1, 255: 2}"),
+        ([0, 1], {"mask_values": "binary"}, "makes them empty"),
+        ([1, 2, 3], {"classes": ["pet", "background", "border"]}, "names only 0 to 2"),
+    ],
+)
+def test_values_that_are_probably_misread_get_a_warning(with_masks, mask, options, words):
+    assert note(with_masks(mask, **options), words).warning
