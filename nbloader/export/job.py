@@ -19,11 +19,10 @@ from nbloader.export.results import DryRunResult, JobResult, TransformResult
 from nbloader.export.runners import InProcessRunner, ProcessRunner, TaskRunner, local_workers
 from nbloader.export.tasks import JobContext, samples_a_task, task_count, tasks
 from nbloader.export.trial import Trial
-from nbloader.loader.splits import one_split
 from nbloader.options import kinds
 from nbloader.options.spec import LoaderSpec, Source
 from nbloader.progress import progress
-from nbloader.sources.finding import find_samples
+from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import Index
 
 #: These change the pixels that the function gets. The other options show in the source's own fingerprint.
@@ -67,7 +66,7 @@ def run_job(
     notes = _warning_notes(indexes, spec, options)
     on_warnings(notes)
     total, root = sum(map(len, indexes)), destination.store.root
-    decoding = DecodeOptions.of(spec, getattr(indexes[0], "eight_bit_tiffs", False))
+    decoding = DecodeOptions.of(spec, indexes[0].eight_bit_tiffs)
     context = JobContext(function, destination.store, options, decoding, skips=spec.on_error == "skip")
 
     if options.dry_run:

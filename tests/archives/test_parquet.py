@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 import nbloader
 from nbloader.errors import SourceError
@@ -84,7 +85,7 @@ def test_the_general_options(repository):
         values(train, "label", labels={f"{train.name}/{n}": "ab"[n > 0] for n in range(8)}) == [0] + [1] * 7
     )
     assert values(train, "label", label_column="owner") == [n // 2 for n in range(8)]
-    assert values(train, "label", label_column=["age", "age"])[3].tolist() == [1.5, 1.5]
+    assert values(train, "label", label_column=["age", "label"])[3].tolist() == [1.5, 1]
     assert values(train, "label", classes=["cat"]) == [0] * 4
 
 
@@ -109,7 +110,21 @@ def test_labels_of_other_kinds(data):
     boxed = dataset(source, label_column="objects")
     assert [len(boxed[row][1]["boxes"]) for row in range(3)] == [1, 0, 2]
     assert boxed[0][1]["boxes"].tolist() == [[1, 2, 4, 6]]
-    assert boxed.classes[boxed[0][1]["labels"][0]] == "cat"
+    assert (boxed.classes[1:], boxed[0][1]["labels"].tolist()) == (["dog", "cat", "unseen"], [2])
+
+
+def test_a_column_of_masks_that_is_named_label(data):
+    masks = [encoded(Image.fromarray(MASK + n), "PNG") for n in range(2)]
+    source = write_parquet(
+        data / "x.parquet", {"pixels": JPEGS[:2], "label": masks}, {"pixels": IMAGE, "label": IMAGE}
+    )
+    assert "give masks='label'" in warned(source)
+    flip = [v2.RandomHorizontalFlip(1), v2.ToImage()]
+    ((images, masks),) = nbloader.load(
+        source, masks="label", mask_values="stored", transform=flip, shuffle=False
+    )
+    assert (images.shape, masks.dtype) == ((2, 3, 16, 24), torch.int64)
+    assert masks[1].tolist() == (MASK + 1)[:, ::-1].tolist()
 
 
 def test_plain_parquet_with_a_column_of_bytes(data):

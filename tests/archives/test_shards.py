@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from PIL import Image
@@ -75,6 +76,24 @@ def test_a_member_named_mask_follows_its_image(shards):
     flip = [v2.RandomHorizontalFlip(1), v2.ToImage()]
     _, masks = next(iter(nbloader.load(shards, fields=("image", "mask"), transform=flip)))
     assert masks[0].tolist() == MASK[:, ::-1].tolist()
+
+
+def test_masks_names_a_member(data, published):
+    files = {f"{n}.jpg": JPEGS[n] for n in range(3)} | {f"{n}.x.bin": b"%d" % n for n in range(3)}
+    files |= {
+        f"{n}.seg.png": encoded(Image.fromarray((9 * n < MASK).astype(np.uint8) * 255), "PNG")
+        for n in range(2)
+    }
+    write_tar(data / "0.tar", sorted(files.items()))
+    source = f"{published(data)}/{{0..0}}.tar"
+    samples = values(source, ("image", "mask", "x"), masks="seg.png")
+    assert [(image.size, other) for image, _, other in samples] == [((24, 16), b"0"), ((24, 16), b"1")]
+    assert samples[1][1].tolist() == (MASK > 9).astype(int).tolist()
+    assert "1 sample without a mask" in warned(source, masks="*.seg.png")
+    assert dataset(source, masks="seg", classes=["road", "car"]).classes == ["road", "car"]
+    assert "give masks='seg'" in warned(source, fields=("image", "seg"))
+    with pytest.raises(OptionError, match=r"masks= names a member's ending.*'seg\.png'"):
+        dataset(source, masks="masks/")
 
 
 def test_a_range_names_some_shards(shards, published):
@@ -160,6 +179,13 @@ def test_the_options_that_label_samples(shards, data):
     write_files(data, {"labels.csv": "id,label,size\ns05,b,7\ns02,a,9\n"})
     chosen = values(shards, ("key", "label", "size", "txt"), labels=data / "labels.csv", label_column="label")
     assert chosen == [(KEYS[2], 0, 9, "picture 2 é"), (KEYS[5], 1, 7, "picture 5 é")]
+    table = pandas.DataFrame({"key": [KEYS[7], KEYS[2], KEYS[7]], "age": [70, 20, 70]})
+    assert values(shards, ("key", "label"), labels=table[["key"]]) == [
+        (KEYS[7], 1),
+        (KEYS[2], 0),
+        (KEYS[7], 1),
+    ]
+    assert values(shards, "age", labels=table.assign(label=list("aba")), label_column="label") == [70, 20, 70]
     with pytest.raises(OptionError, match=r"Did you mean 'age'"):
         dataset(shards, label_column="agee")
 

@@ -55,10 +55,10 @@ def test_a_killed_script_leaves_no_worker_and_goes_on_to_the_same_result(pets, t
     with subprocess.Popen(command) as script:
         try:
             wait_for(lambda: gate.exists() and len(list(dest.glob("receipt-*"))) == 2)
-            workers = psutil.Process(script.pid).children()
+            workers = psutil.Process(script.pid).children(recursive=True)
         finally:
             script.kill()
-    assert len(workers) == 2
+    assert len(workers) == 3  # two, and the process that they fork from
     wait_for(lambda: all(map(has_ended, workers)))
     with pytest.raises(SourceError, match="unfinished"):
         nbloader.load(dest)

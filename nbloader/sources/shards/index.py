@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from nbloader.errors import DecodeError
+from nbloader.sources.columns import TableColumns, object_array
 from nbloader.sources.index import Index
 from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
 
@@ -45,27 +46,14 @@ class Spans(Listing):
         )
 
 
-class LazyColumns(Mapping[str, np.ndarray]):
-    """Reads a column when it is first asked for, since the captions of a large set fill gigabytes."""
+class _ColumnReader(Mapping[str, np.ndarray]):
+    """Reads a whole column from the shards each time that it is asked for."""
 
-    def __init__(
-        self, names: Sequence[str], load: Callable[[str], np.ndarray], rows: np.ndarray | None = None
-    ) -> None:
-        self._names, self._load, self._rows = dict.fromkeys(names), load, rows
-        self._loaded: dict[str, np.ndarray] = {}
-        self._whole: dict[str, np.ndarray] = {}  # shared with the other splits, so that each is read once
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_whole": {}}
+    def __init__(self, names: Sequence[str], read: Callable[[str], np.ndarray]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._loaded:
-            if name not in self._names:
-                raise KeyError(name)
-            if name not in self._whole:
-                self._whole[name] = self._load(name)
-            self._loaded[name] = self._whole[name] if self._rows is None else self._whole[name][self._rows]
-        return self._loaded[name]
+        return self._read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -76,18 +64,10 @@ class LazyColumns(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._names)
 
-    def take(self, rows: np.ndarray) -> "LazyColumns":
-        taken = LazyColumns(list(self), self._load, rows if self._rows is None else self._rows[rows])
-        taken._whole = self._whole
-        taken._loaded = {name: column[rows] for name, column in self._loaded.items()}
-        return taken
 
-    def with_columns(self, columns: Mapping[str, np.ndarray], without: Sequence[str] = ()) -> "LazyColumns":
-        """Returns these columns after some that are at hand, which win where a name is in both."""
-        names = [*columns, *(name for name in self if name not in without)]
-        joined = LazyColumns(names, self._load, self._rows)
-        joined._whole, joined._loaded = self._whole, dict(columns)
-        return joined
+def lazy_columns(names: Sequence[str], read: Callable[[str], np.ndarray], count: int) -> TableColumns:
+    """Returns columns that are each read when first named, since a large set's captions fill gigabytes."""
+    return TableColumns.join([_ColumnReader(names, read)], [count])
 
 
 def column_of(values: Sequence[Any]) -> np.ndarray:
@@ -97,7 +77,7 @@ def column_of(values: Sequence[Any]) -> np.ndarray:
         return np.array(values)
     if types <= {int, float, type(None)} and types not in ({int}, {type(None)}):
         return np.array(values, np.float64)
-    return np.fromiter(values, object, len(values))
+    return object_array(values)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,9 +88,10 @@ class ShardIndex(Index):
     files: np.ndarray = field(repr=False)
     file_fields: Mapping[str, int]  # the position in `files` for each of the extra fields
     own_columns: tuple[str, ...] = ()  # the columns that the shards hold, as against a label table's
+    image_suffix: str = ""  # such as .jpg, where all the images have it; their keys have none
 
     def unpack(self, row: int, data: bytes) -> tuple[bytes, Mapping[str, Any]]:
-        if not self.file_fields:
+        if self.files.shape[1] == 1:
             return data, {}
         image, *others = [
             None if at == ABSENT else data[at : at + size] for at, size in self.files[row].tolist()
@@ -118,11 +99,7 @@ class ShardIndex(Index):
         return image or b"", FileFields(self.url(row), self.file_fields, others)
 
     def take(self, rows: np.ndarray) -> Index:
-        if isinstance(self.columns, LazyColumns):
-            taken = replace(Index.take(replace(self, columns={}), rows), columns=self.columns.take(rows))
-        else:
-            taken = super().take(rows)
-        return replace(cast(ShardIndex, taken), files=self.files[rows])
+        return replace(cast(ShardIndex, super().take(rows)), files=self.files[rows])
 
 
 class FileFields(Mapping[str, Any]):
@@ -165,4 +142,4 @@ class FileFields(Mapping[str, Any]):
         return iter({position: name for name, position in self._positions.items()}.values())
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(set(self._positions.values()))

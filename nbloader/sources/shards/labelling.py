@@ -1,30 +1,40 @@
-"""From the samples that WebDataset shards or Parquet files hold to an index for each split."""
+"""Labels the samples of WebDataset shards or Parquet files, and makes an index of each split."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from nbloader.errors import OptionError, did_you_mean
+from nbloader.errors import OptionError, SourceError, did_you_mean
 from nbloader.formatting import counted
 from nbloader.options.spec import FIELDS, SPLITS, LoaderSpec
+from nbloader.sources.boxes import Boxes
+from nbloader.sources.columns import TableColumns
 from nbloader.sources.files import Files
-from nbloader.sources.index import UNLABELLED, Index, Note, labels_at
-from nbloader.sources.labelled import NO_SPLIT, Labelled, composed, split_of_file
+from nbloader.sources.index import UNLABELLED, Index, Note, columns_at, labels_at
+from nbloader.sources.labelled import BACKGROUND, Labelled, composed, with_classes
 from nbloader.sources.labelling.values import MOST_CLASSES
+from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.mask_values import choose_values
 from nbloader.sources.notes import left_out, some_of
-from nbloader.sources.shards.index import ABSENT, LazyColumns, ShardIndex, Spans
+from nbloader.sources.shards.index import ABSENT, ShardIndex, Spans
+from nbloader.sources.split_names import NO_SPLIT, split_of_file
 from nbloader.storage.listing import Listing, PackedStrings
 from nbloader.storage.store import Store
 
+_SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".parquet")
+
 #: Labels files as the options say, as for any folder.
 Labeller = Callable[[Files, LoaderSpec], Labelled]
+#: Labels some of the samples, or with None all of them, as if each were a file.
+_RowLabeller = Callable[[LoaderSpec, np.ndarray | None], Labelled]
 
 
 @dataclass(frozen=True, eq=False)
 class ShardContents:
-    """What a format's reader has found, with a row for each sample."""
+    """Holds what a format's reader has found, with a row for each sample."""
 
     store: Store
     shard_files: Listing
@@ -33,10 +43,12 @@ class ShardContents:
     #: int64 (n, files, 2): the start within the shard, or ABSENT, and the size. The image is the first.
     files: np.ndarray
     file_fields: Mapping[str, int]  # the position in `files` for each name of a field
-    columns: LazyColumns
+    image_fields: Collection[str]  # those of them that hold images
+    columns: TableColumns
     label_column: str | None  # where the options name none
     notes: Sequence[Note]
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for columns of class indices
+    image_suffix: str = ""
 
     def spans(self, positions: Sequence[int]) -> Spans:
         """Lists, for each sample, the stretch of its shard that holds these of its files."""
@@ -49,14 +61,18 @@ class ShardContents:
 def shard_indexes(
     contents: ShardContents, beside: Listing, said: Sequence[Note], spec: LoaderSpec, label: Labeller
 ) -> dict[str | None, Index]:
-    """`beside` lists the source's other files, among which `labels=` may name one."""
-    if spec.masks:
-        raise OptionError(
-            "masks= does not combine with shards or Parquet. A member or an image column that is named mask "
-            "follows its image where fields names it, as in fields=('image', 'mask')."
-        )
-    objects = contents.spans(range(contents.files.shape[1]))  # type: ignore[arg-type]
-    labelled, label_columns = _labelled(contents, objects, beside, spec, label)
+    """Labels the samples and splits them. `beside` lists the other files, of which `labels` may name one."""
+    contents, masks = _without_masks(contents, spec)
+    objects = contents.spans(list(range(contents.files.shape[1])))
+
+    def label_rows(options: LoaderSpec, rows: np.ndarray | None) -> Labelled:
+        files, count = Files.of(contents.store, Listing.join([objects, beside])), len(objects)
+        images = np.arange(count) if rows is None else rows
+        return label(replace(files, images=images, others=files.others[files.others >= count]), options)
+
+    labelled, label_columns = _labelled(contents, spec, label_rows)
+    if masks:
+        labelled, masks = _with_masks(labelled, masks, spec)
     rows, notes = labelled.rows, [*said, *contents.notes, *labelled.notes]
     splits = labelled.splits
     if splits is None:
@@ -66,11 +82,15 @@ def shard_indexes(
     files = contents.files.copy()
     files[:, :, 0] = np.where(files[:, :, 0] == ABSENT, ABSENT, files[:, :, 0] - objects.starts[:, None])
     own_columns = tuple(name for name in contents.columns if name not in label_columns)
+    notes += _image_field_notes(contents, spec)
     if fields := [name for name in (*contents.file_fields, *own_columns) if name not in FIELDS]:
         notes.append(Note(f"fields= can also name {some_of(fields)}.", fields))
 
     def index_of(split: str | None, chosen: np.ndarray) -> Index:
-        given = {name: column[chosen] for name, column in getattr(labelled, "columns", {}).items()}
+        columns = contents.columns.take(rows[chosen])
+        if labelled.columns:  # A label table's column wins over the shards' own of that name.
+            both = ChainMap(columns_at(labelled.columns, chosen), columns)  # type: ignore[arg-type]
+            columns = TableColumns.join([both], [len(chosen)])
         return ShardIndex(
             contents.store,
             objects.take(rows[chosen]),
@@ -79,16 +99,87 @@ def shard_indexes(
             split,
             tuple(notes),
             tuple(contents.file_fields),
-            contents.columns.take(rows[chosen]).with_columns(given),
+            columns,
+            masks=masks and masks.take(rows[chosen]),
             files=files[rows[chosen]],
             file_fields=contents.file_fields,
             own_columns=own_columns,
+            image_suffix=contents.image_suffix,
         )
 
     if splits is None:
         return {None: index_of(None, np.arange(len(rows)))}
     members = {split: np.flatnonzero(splits == number) for number, split in enumerate(SPLITS)}
     return {split: index_of(split, chosen) for split, chosen in members.items() if len(chosen)}
+
+
+def _without_masks(contents: ShardContents, spec: LoaderSpec) -> tuple[ShardContents, MaskFiles | None]:
+    """Takes the member or column that `masks` names out of the fields, and lists it as the samples' masks."""
+    if not spec.masks or spec.masks is True:
+        return contents, None
+    name = spec.masks.removeprefix("*.") if isinstance(spec.masks, str) else ""
+    if name not in contents.file_fields:
+        raise OptionError(
+            "On shards and Parquet, masks= names a member's ending or an image column, not "
+            f"{spec.masks!r:.60}. {contents.store.root} has {some_of(contents.file_fields) or 'no such'} "
+            "beside its images."
+        )
+    position = contents.file_fields[name]
+    fields = {each: at - (at > position) for each, at in contents.file_fields.items() if at != position}
+    fields.pop("mask", None)
+    rest = replace(contents, files=np.delete(contents.files, position, axis=1), file_fields=fields)
+    masks = contents.spans([position])
+    keys = PackedStrings.of([f"{key}.{name}" for key in masks.keys])
+    return rest, MaskFiles(contents.store, replace(masks, keys=keys))
+
+
+def _with_masks(labelled: Labelled, masks: MaskFiles, spec: LoaderSpec) -> tuple[Labelled, MaskFiles]:
+    """Leaves out the samples that have no mask, and decides how the masks are read."""
+    has_mask = masks.objects.sizes[labelled.rows] > 0
+    if not has_mask.any():
+        raise SourceError("No sample has both a mask and a label. Check masks= and labels=.")
+    missing = [
+        key.removesuffix(f".{spec.masks}") for key in masks.objects.keys.take(labelled.rows[~has_mask])
+    ]
+    labelled = labelled.take(np.flatnonzero(has_mask))
+    # As with files, `classes` names the masks' indices unless it names classes that the samples have.
+    given = tuple(map(composed, spec.classes or ()))
+    classes = () if set(given) <= set(labelled.classes) else given
+    values, notes = choose_values(masks.store, masks.objects.take(labelled.rows), spec, classes)
+    labelled = labelled.with_notes([*left_out("sample", "without a mask", missing), *notes])
+    is_unlabelled = (
+        not labelled.classes and isinstance(labelled.labels, np.ndarray) and labelled.labels.dtype.kind == "i"
+    )
+    return replace(labelled, classes=classes) if is_unlabelled else labelled, replace(
+        masks, values=values, classes=classes, missing=missing
+    )
+
+
+def field_names(spec: LoaderSpec) -> list[str]:
+    fields = spec.fields or ()
+    return list(
+        fields.values() if isinstance(fields, Mapping) else [fields] if isinstance(fields, str) else fields
+    )
+
+
+def _image_field_notes(contents: ShardContents, spec: LoaderSpec) -> list[Note]:
+    """Warns where a further image is a field that stays as it is stored, while the image is transformed."""
+    asked = field_names(spec)
+    notes = []
+    if "label" in contents.image_fields and "label" in contents.file_fields:
+        notes.append(
+            Note("The column 'label' holds images. If they are masks, give masks='label'.", warning=True)
+        )
+    for name in asked:
+        if (
+            name in contents.image_fields
+            and name in contents.file_fields
+            and name not in ("mask", "label")
+            and "image" in asked
+        ):
+            text = f"The field {name!r} comes as it is stored, and does not follow the image's transform."
+            notes.append(Note(f"{text} If it is a mask, give masks={name!r}.", warning=True))
+    return notes
 
 
 def _splits_by_name(contents: ShardContents, rows: np.ndarray) -> tuple[np.ndarray | None, list[Note]]:
@@ -102,65 +193,101 @@ def _splits_by_name(contents: ShardContents, rows: np.ndarray) -> tuple[np.ndarr
 
 
 def _labelled(
-    contents: ShardContents, objects: Spans, beside: Listing, spec: LoaderSpec, label: Labeller
+    contents: ShardContents, spec: LoaderSpec, label: _RowLabeller
 ) -> tuple[Labelled, tuple[str, ...]]:
     """Returns the labels, and the shards' own columns that they come from."""
-    count, word = len(objects), spec.labels if isinstance(spec.labels, str) else None
-
-    def by(options: LoaderSpec, rows: np.ndarray | None = None) -> Labelled:
-        files = Files.of(contents.store, Listing.join([objects, beside]))
-        images = np.arange(count) if rows is None else rows
-        return label(replace(files, images=images, others=files.others[files.others >= count]), options)
-
+    word = spec.labels if isinstance(spec.labels, str) else None
     if word not in ("auto", "folders", "none"):
-        return by(spec), ()
+        labelled = label(spec, None)
+        if not _lacks_labels(labelled):
+            return labelled, ()
+        # The table only chooses samples, which keep the labels that they have.
+        own, names = _labelled(
+            contents, spec.replace(labels="auto", key_column=None, label_column=None), label
+        )
+        labelled = labelled.take(np.flatnonzero(np.isin(labelled.rows, own.rows)))
+        labels = labels_at(own.labels, np.searchsorted(own.rows, labelled.rows))
+        return replace(labelled, labels=labels, classes=own.classes).with_notes(own.notes), names
     if spec.key_column or (spec.label_column and word != "auto"):
         given = "key_column" if spec.key_column else "label_column"
         raise OptionError(
             f"{given} does not combine with labels={word!r}. Name a label file, or leave it out."
         )
     if word == "folders":
-        return by(spec.replace(labels=_folder_of)), ()
+        return label(spec.replace(labels=_folder_of), None), ()
 
-    name = spec.label_column or contents.label_column
-    if word == "none" or name is None:
+    column = spec.label_column or contents.label_column
+    if word == "none" or column is None:
         if spec.label_separator:
             raise OptionError("label_separator splits a column of labels. Name one in label_column.")
-        notes = _unlabelled_notes(contents) if word == "auto" else []
-        return Labelled(np.arange(count), np.full(count, UNLABELLED), notes=notes), ()
-    names = (name,) if isinstance(name, str) else name
-    for each in names:
-        if each not in contents.columns:
+        notes = _unlabelled_notes(contents) if word == "auto" and not spec.masks else []
+        return _unlabelled(contents).with_notes(notes), ()
+    names = (column,) if isinstance(column, str) else column
+    for name in names:
+        if name not in contents.columns:
             raise OptionError(
-                f"label_column names {each!r}, which {contents.store.root} lacks. It has "
-                f"{some_of(contents.columns) or 'no columns'}.{did_you_mean(each, contents.columns)}"
+                f"label_column names {name!r}, which {contents.store.root} lacks. It has "
+                f"{some_of(contents.columns) or 'no columns'}.{did_you_mean(name, contents.columns)}"
             )
-    said = [Note(f"The labels are from {some_of(names)}.")]
-    if (
-        isinstance(name, str)
-        and not spec.label_separator
-        and (indices := _class_indices(contents, name, spec))
-    ):
-        return replace(indices, notes=[*said, *indices.notes]), names
+    indices = (
+        None
+        if spec.label_separator or not isinstance(column, str)
+        else _class_indices(contents, column, spec)
+    )
+    labelled = indices or _as_from_a_table(contents, column, spec, label)
+    return replace(labelled, notes=[Note(f"The labels are from {some_of(names)}."), *labelled.notes]), names
 
-    # Names, floats, vectors and boxes are read as they are from a table.
-    cells = {each: _with_names(contents.columns[each], contents.class_names.get(each)) for each in names}
+
+def _unlabelled(contents: ShardContents) -> Labelled:
+    return Labelled(np.arange(len(contents.keys)), np.full(len(contents.keys), UNLABELLED))
+
+
+def _as_from_a_table(
+    contents: ShardContents, column: str | tuple[str, ...], spec: LoaderSpec, label: _RowLabeller
+) -> Labelled:
+    """Reads names, floats, tags, vectors and boxes by the rules that hold for a label table."""
+    classes = tuple(contents.class_names.get(column, ())) if isinstance(column, str) else ()
+    names = (column,) if isinstance(column, str) else column
+    cells = {name: _with_names(contents.columns[name], classes) for name in names}
     is_given = np.array([any(map(_is_given, row)) for row in zip(*cells.values(), strict=True)], bool)
-    rows = np.flatnonzero(is_given)
-    if not len(rows):
-        return Labelled(np.arange(count), np.full(count, UNLABELLED)), names
-    keys = list(objects.keys.take(rows))
-    if isinstance(name, str) and not isinstance(cells[name][rows[0]], dict):
-        by_key = {key: cells[name][row] for key, row in zip(keys, rows.tolist(), strict=True)}
-        labelled = by(spec.replace(labels=by_key, label_column=None), rows)
+    if not len(rows := np.flatnonzero(is_given)):
+        return _unlabelled(contents)
+    keys = list(contents.keys.take(rows))
+    cells = {name: [values[row] for row in rows.tolist()] for name, values in cells.items()}
+    if isinstance(column, str) and column != "objects":
+        table = spec.replace(labels=dict(zip(keys, cells[column], strict=True)), label_column=None)
     else:
         import pandas
 
-        table = pandas.DataFrame({each: [cells[each][row] for row in rows] for each in names})
-        labelled = by(spec.replace(labels=table.assign(key=keys), key_column="key", label_column=name), rows)
-    return _with_missing(
-        replace(labelled, splits=None, notes=[*said, *labelled.notes]), ~is_given, objects
-    ), names
+        table = spec.replace(
+            labels=pandas.DataFrame(cells | {"key": keys}), key_column="key", label_column=column
+        )
+    labelled = label(table, rows)
+    return _with_missing(_in_order(labelled, classes) if classes else labelled, ~is_given, contents.keys)
+
+
+def _in_order(labelled: Labelled, classes: tuple[str, ...]) -> Labelled:
+    """Gives tags or boxes the class indices that the metadata has, in place of those of the sorted names."""
+    labels = labelled.labels
+    if not set(labelled.classes) <= {BACKGROUND, *classes} or not labelled.classes:
+        return labelled
+    if not isinstance(labels, Boxes):
+        return replace(labelled, labels=with_classes(labels, labelled.classes, classes), classes=classes)
+    classes = (BACKGROUND, *classes)
+    boxes = labels.renumbered(
+        with_classes(np.arange(len(labelled.classes)), labelled.classes, classes), len(classes)
+    )
+    return replace(
+        labelled, labels=replace(boxes, file_ids=(None, *range(len(classes) - 1))), classes=classes
+    )
+
+
+def _lacks_labels(labelled: Labelled) -> bool:
+    """Tells whether a table had no labels, so that it gave none, or took the shards for class folders."""
+    labels = labelled.labels
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i":
+        return False
+    return all(name.lower().endswith(_SHARD_SUFFIXES) for name in labelled.classes)
 
 
 def _folder_of(key: str) -> str:
@@ -194,12 +321,8 @@ def _class_indices(contents: ShardContents, name: str, spec: LoaderSpec) -> Labe
     if column.dtype.kind not in "iu" or column.min() < UNLABELLED or column.max() >= MOST_CLASSES:
         return None
     labels, notes = column.astype(np.int64), list[Note]()
-    names = [composed(each) for each in names or ()]
+    names = names or ()
     classes = (*names, *map(str, range(len(names), labels.max() + 1)))
-    if len(set(classes)) < len(classes):  # ImageNet has two classes that are called crane
-        classes = tuple(
-            each if classes.index(each) == at else f"{each} ({at})" for at, each in enumerate(classes)
-        )
     gaps = [classes[at] for at in np.flatnonzero(np.bincount(labels[labels >= 0]) == 0)]
     if gaps and not names and not spec.classes:
         text = (
@@ -238,7 +361,7 @@ def _with_names(column: np.ndarray, names: Sequence[str] | None) -> list[Any]:
     return list(map(named, column.tolist())) if names else column.tolist()  # type: ignore[no-any-return]
 
 
-def _with_missing(labelled: Labelled, is_missing: np.ndarray, objects: Spans) -> Labelled:
+def _with_missing(labelled: Labelled, is_missing: np.ndarray, keys: PackedStrings) -> Labelled:
     """Puts samples in the shards' order. Those with no label get -1 among classes, and are else left out."""
     rows, labels, missing = labelled.rows, labelled.labels, np.flatnonzero(is_missing)
     if isinstance(labels, np.ndarray) and labels.dtype.kind == "i":
@@ -246,8 +369,8 @@ def _with_missing(labelled: Labelled, is_missing: np.ndarray, objects: Spans) ->
             np.concatenate([rows, missing]),
             np.concatenate([labels, np.full(len(missing), UNLABELLED)]),
         )
-        notes = _missing_note(objects.keys, missing)
+        notes = _missing_note(keys, missing)
     else:
-        notes = left_out("sample", "with no label", objects.keys.take(missing))
+        notes = left_out("sample", "with no label", keys.take(missing))
     order = np.argsort(rows, kind="stable")
     return Labelled(rows[order], labels_at(labels, order), labelled.classes, notes=[*labelled.notes, *notes])

@@ -17,10 +17,11 @@ from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.index import Note
-from nbloader.sources.labelled import split_of_file
+from nbloader.sources.labelled import composed
 from nbloader.sources.notes import left_out, some_of
-from nbloader.sources.shards.index import ABSENT, LazyColumns, column_of
+from nbloader.sources.shards.index import ABSENT, column_of, lazy_columns
 from nbloader.sources.shards.labelling import ShardContents
+from nbloader.sources.split_names import split_of_file
 from nbloader.storage.archives import members as limits
 from nbloader.storage.archives.members import COPY_AGAIN
 from nbloader.storage.archives.readers import PIECE, Advance, RangeReader, for_each
@@ -209,6 +210,7 @@ def parquet_contents(store: Store, shard_files: Listing, spec: LoaderSpec) -> Sh
     notes += left_out(
         "row", "with a path or nothing in place of the image's bytes", keys.take(np.flatnonzero(~has_image))
     )
+    class_names = {name: _distinct(names) for name, names in class_names.items()}
     class_columns = [name for about in abouts for name in about["class_columns"]]
     labels = [*(name for name in ("label", "labels", "cls") if name in columns), *class_columns]
     return ShardContents(
@@ -218,11 +220,19 @@ def parquet_contents(store: Store, shard_files: Listing, spec: LoaderSpec) -> Sh
         np.repeat(np.arange(len(refs), dtype=np.int32), counts)[kept],
         files[kept],
         {name: position for position, name in enumerate(images) if position},
-        LazyColumns(columns, partial(_column, unpacked, refs, kept)),
+        images,
+        lazy_columns(columns, partial(_column, unpacked, refs, kept), len(kept)),
         labels[0] if labels else None,
         notes,
         class_names,
     )
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Adds its index to a class name that has come before. ImageNet has two classes that are called crane."""
+    names = list(map(composed, names))
+    firsts = {name: at for at, name in reversed(list(enumerate(names)))}
+    return [name if firsts[name] == at else f"{name} ({at})" for at, name in enumerate(names)]
 
 
 def _needed(store: Store, shard_files: Listing, spec: LoaderSpec) -> Listing:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from nbloader.resources import result_of
 from nbloader.sources.files import IMAGE_SUFFIXES
 from nbloader.sources.index import Note
 from nbloader.sources.notes import left_out, some_of
-from nbloader.sources.shards.index import ABSENT, LazyColumns, column_of
-from nbloader.sources.shards.labelling import ShardContents
+from nbloader.sources.shards.index import ABSENT, column_of, lazy_columns
+from nbloader.sources.shards.labelling import ShardContents, field_names
 from nbloader.storage.archives.members import (
     FAULTS,
     Members,
@@ -112,7 +112,10 @@ class _Shards:
 
         def values_in(ref: ObjectRef, advance: Advance) -> list[Any]:
             summary = self.summary(ref, advance)
-            endings, rows = json.loads(summary["about"].tobytes())["endings"], summary["rows"]
+            about, rows = json.loads(summary["about"].tobytes()), summary["rows"]
+            endings = about["endings"]
+            if name == ending == "cls":  # Every load needs these, so the summary has them.
+                return about["cls"]  # type: ignore[no-any-return]
             if ending not in endings:
                 return [None] * len(rows)
             values = self._values(ref, *self._tar(ref, advance), rows[:, endings.index(ending)], ending)
@@ -190,27 +193,28 @@ def webdataset_contents(store: Store, shard_files: Listing, spec: LoaderSpec) ->
     keys = PackedStrings.join([_keys_of(*each) for each in zip(refs, summaries, strict=True)])
     shards = np.repeat(np.arange(len(refs), dtype=np.int32), [len(each["rows"]) for each in summaries])
 
+    kinds = {ending.rpartition(".")[2] for ending in _image_candidates(file_endings, spec).values()}
     files, file_endings, notes = _image_and_others(store.root, spans, file_endings, text_endings, spec)
     has_image = files[:, 0, 0] != ABSENT
     kept = np.flatnonzero(has_image)
     notes += left_out("sample", "with no image", keys.take(np.flatnonzero(~has_image)))
     notes += archive_notes(store.root, gathered("links"), gathered("repeated"), gathered("unreadable"), spec)
     entries = [entry for about in abouts for entry in about["entries"]]
-    columns = LazyColumns([*text_endings, *entries], partial(reader.column, text_endings, kept))
-    if "cls" in endings:
-        classes = [each for about in abouts for each in about["cls"]]
-        columns = columns.with_columns({"cls": column_of([classes[row] for row in kept.tolist()])})
+    columns = lazy_columns([*text_endings, *entries], partial(reader.column, text_endings, kept), len(kept))
     notes.insert(0, Note(f"Read as {counted(len(refs), 'WebDataset shard')}.", shard_files.keys))
+    file_fields = _file_fields(file_endings, columns)
     return ShardContents(
         store,
         shard_files,
         keys if has_image.all() else keys.take(kept),
         shards[kept],
         files[kept],
-        _field_names(file_endings, columns),
+        file_fields,
+        [name for name, at in file_fields.items() if _is_picture(file_endings[at - 1])],
         columns,
         "cls" if "cls" in endings else None,
         notes,
+        image_suffix=f".{kinds.pop()}" if len(kinds) == 1 else "",
     )
 
 
@@ -230,6 +234,11 @@ def _is_image(ending: str) -> bool:
     return f".{ending}".endswith(IMAGE_SUFFIXES)
 
 
+def _is_picture(ending: str) -> bool:
+    """Tells an image from an array, which may as well be an embedding."""
+    return _is_image(ending) and not ending.endswith("npy")
+
+
 def _images_first(endings: list[str]) -> list[str]:
     """Sorts endings by how likely each is the sample's image: `jpg`, then `png`, then `seg.png`."""
 
@@ -241,17 +250,21 @@ def _images_first(endings: list[str]) -> list[str]:
     return sorted(endings, key=unlikeliness)
 
 
+def _image_candidates(endings: list[str], spec: LoaderSpec) -> dict[int, str]:
+    """Returns the endings that can be a sample's image, by position. One set may mix JPEGs and PNGs."""
+    stems = [ending.rpartition(".")[0] for ending in endings]
+    return {
+        at: ending
+        for at, ending in enumerate(endings)
+        if (_is_image(ending) or spec.decoder) and stems[at] == stems[0] and (ending != "npy" or not at)
+    }
+
+
 def _image_and_others(
     root: str, spans: np.ndarray, endings: list[str], text_endings: list[str], spec: LoaderSpec
 ) -> tuple[np.ndarray, list[str], list[Note]]:
     """Returns each sample's image followed by its other files, the endings of those others, and notes."""
-    # One set may hold JPEGs and PNGs. So the image is the first with the best ending's stem, such as none.
-    stems = [ending.rpartition(".")[0] for ending in endings]
-    candidates = [
-        at
-        for at, ending in enumerate(endings)
-        if (_is_image(ending) or spec.decoder) and stems[at] == stems[0] and (ending != "npy" or not at)
-    ]
+    candidates = list(_image_candidates(endings, spec))
     if not candidates:
         if nested := [each for each in endings if f".{each}".endswith((*ARCHIVE_SUFFIXES, ".parquet"))]:
             raise archive_inside(root, f"tars with .{nested[0]} members")
@@ -263,18 +276,20 @@ def _image_and_others(
     chosen = np.array(candidates)[(spans[:, candidates, 0] != ABSENT).argmax(axis=1)]
     image = spans[rows, chosen]
     spans[rows, chosen] = ABSENT
+    spans[image[:, 0] == ABSENT] = ABSENT  # Such a sample is left out.
     others = np.flatnonzero((spans[:, :, 0] != ABSENT).any(axis=0))
     files, names = np.concatenate([image[:, None], spans[:, others]], axis=1), [endings[at] for at in others]
 
     notes = []
-    if rivals := [name for name in names if _is_image(name) and not name.endswith("npy")]:
+    if rivals := [name for name in names if _is_picture(name)]:
         text = f"Samples have several images. The one that ends in {endings[0]!r} is image, and"
-        is_guess = bool(stems[0]) and not _MAIN_IMAGE.search(stems[0])
+        is_guess = "." in endings[0] and not _MAIN_IMAGE.search(endings[0])
         notes.append(Note(f"{text} fields= can name {some_of(rivals)}.", rivals, is_guess))
     if names and _lie_apart(files):
         why = "do not lie beside their images in the shards. Write the shards again, as with tar --sort=name"
-        asked = spec.fields.values() if isinstance(spec.fields, dict) else spec.fields or ()
-        if set(asked) & set(_field_names(names, ())):
+        if spec.masks:  # They are read by themselves.
+            return files, names, notes
+        if set(field_names(spec)) & set(_file_fields(names, ())):
             raise OptionError(f"fields cannot name {some_of(names)}: those members {why}.")
         return (
             files[:, :1],
@@ -293,7 +308,7 @@ def _lie_apart(files: np.ndarray) -> bool:
     return bool(lengths.sum() > 4 * sizes.sum() + _SLACK_BYTES * len(files))
 
 
-def _field_names(endings: list[str], taken: Any) -> dict[str, int]:
+def _file_fields(endings: list[str], taken: Container[str]) -> dict[str, int]:
     """Names each file by its ending, `mask.png`, and also by that without its format, `mask`."""
     positions = {ending: at + 1 for at, ending in enumerate(endings)}
     for ending, position in list(positions.items()):

@@ -43,14 +43,14 @@ class WrittenIndex(Index):
 
 @dataclass(frozen=True, eq=False)
 class StoredOutlines(Boxes):
-    """Boxes whose masks lie in their sample's fields. `outlines` has each box's position among those."""
+    """Boxes whose masks lie in their sample's fields. `outlines` numbers them within each, from 1."""
 
     def target(self, row: int, image: EncodedImage) -> dict[str, Any]:
         assert self.outlines is not None
         target = Boxes.target(replace(self, outlines=None), row, image)
         # Boxes outside the image are dropped. With positions for labels, the same call tells which are left.
         positions = Boxes.target(replace(self, outlines=None, labels=self.outlines), row, image)["labels"]
-        return target | {"masks": image.fields[OUTLINES][positions].to(torch.uint8)}
+        return target | {"masks": image.fields[OUTLINES][positions - 1].to(torch.uint8)}
 
 
 def written_samples(store: Store, listing: Listing, spec: LoaderSpec) -> dict[str | None, Index] | None:
@@ -146,5 +146,5 @@ def _with_outlines(index: Index, spec: LoaderSpec) -> Index:
             f"masks= does not combine with {index.store.root}, a written data set with no outlines. A stored "
             "mask follows its image where fields names it, as in fields=('image', 'mask')."
         )
-    positions = np.arange(len(boxes.labels)) - boxes.offsets[boxes.owners()]
+    positions = np.arange(len(boxes.labels)) - boxes.offsets[boxes.owners()] + 1
     return replace(index, labels=StoredOutlines(**vars(boxes) | {"outlines": positions}))

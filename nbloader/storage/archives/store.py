@@ -2,6 +2,7 @@
 
 import weakref
 from bisect import bisect_left
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -45,6 +46,10 @@ class ArchiveStore(Store):
     @property
     def is_slow(self) -> bool:
         return self._bytes.is_slow
+
+    @property
+    def identity(self) -> str:
+        return self.outer.identity + self.root.removeprefix(self.outer.root)
 
     @property
     def members(self) -> Members:
@@ -121,6 +126,12 @@ class ArchiveStore(Store):
         return self._content(ref, member, self._bytes.read(self._span_of(member)))
 
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
+        return self._started(ref, self._bytes.fetch)
+
+    def peek(self, ref: ObjectRef) -> Future[bytes]:
+        return self._started(ref, self._bytes.peek)
+
+    def _started(self, ref: ObjectRef, start: Callable[[ObjectRef], Future[bytes]]) -> Future[bytes]:
         member = Member.of(*ref[:3])
         future: Future[bytes] = Future()
 
@@ -132,7 +143,7 @@ class ArchiveStore(Store):
                     future.set_exception(error)
 
         try:
-            read = self._bytes.fetch(self._span_of(member))
+            read = start(self._span_of(member))
         except DecodeError as error:
             future.set_exception(error)
         else:

@@ -1,1 +1,0 @@
-from nbloader.sources.shards.written import written_samples  # noqa: F401
