@@ -1,8 +1,12 @@
 import json
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nbloader.errors import OptionError, SourceError
+from nbloader.sources.boxes import Boxes
 from tests.sources.sources import by_split, find, named, note, only
 
 
@@ -279,3 +283,20 @@ def test_captions_beside_the_images_are_not_taken_for_yolo(disk):
 def test_a_table_named_as_a_list_of_classes_is_still_a_table(disk):
     root = disk("a.jpg b.jpg", {"classes.txt": "file,label\na.jpg,cat\nb.jpg,dog"})
     assert named(only(root, labels="classes.txt")) == {"a.jpg": "cat", "b.jpg": "dog"}
+
+
+@given(st.data(), st.lists(st.lists(st.integers(0, 3), max_size=8), min_size=1, max_size=3))
+def test_what_belongs_to_a_box_or_an_image_stays_with_it(data, parts):
+    def part(number, owners):
+        marks = np.array([100 * number + 10 * owner + at for at, owner in enumerate(owners)])
+        about = {"areas": marks.astype("f4"), "outlines": marks.astype(object), "crowds": marks % 2 == 1}
+        ids = 10 * number + np.arange(4)
+        return Boxes.gathered(4, owners, marks.repeat(4), marks, image_ids=ids, **about)
+
+    boxes = Boxes.join([part(*each) for each in enumerate(parts)])
+    boxes = boxes.take(np.array(data.draw(st.lists(st.integers(0, len(boxes) - 1), min_size=1))))
+    boxes = boxes.only(boxes.labels % 3 > 0)
+    marks = boxes.labels.tolist()
+    assert boxes.areas.tolist() == boxes.outlines.tolist() == boxes.corners[:, 0].tolist() == marks
+    assert boxes.crowds.tolist() == [mark % 2 == 1 for mark in marks]
+    assert boxes.image_ids[boxes.owners()].tolist() == [mark // 10 for mark in marks]

@@ -1,6 +1,7 @@
 """Each image gets its own mask, in the layouts that data sets are published in."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -202,3 +203,18 @@ def test_colour_masks_need_a_dict_and_the_error_lists_their_colours(with_masks):
 )
 def test_values_that_are_probably_misread_get_a_warning(with_masks, mask, options, words):
     assert note(with_masks(mask, **options), words).warning
+
+
+def test_masks_inside_an_archive(disk, tmp_path):
+    archive = shutil.make_archive(tmp_path / "scans", "zip", disk("images/a.jpg masks/a.png"))
+    assert paired(archive, masks="masks") == {None: {"images/a.jpg": "masks/a.png"}}
+    assert paired(f"{archive}/images", masks=f"{archive}/masks") == {None: {"a.jpg": "a.png"}}
+
+
+@pytest.mark.parametrize("labels", ["auto", {"0/images/a.jpg": "x", "1/images/a.jpg": "y"}])
+def test_each_source_of_a_list_has_its_own_masks(disk, labels):
+    root = disk("one/images/a.jpg one/masks/a.png two/images/a.jpg two/masks/a.png")
+    masks = only([f"{root}/one", f"{root}/two"], masks="masks", labels=labels).masks
+    assert [masks.encoded(row, b"").name for row in (0, 1)] == [
+        f"{root}/{n}/masks/a.png" for n in ("one", "two")
+    ]
