@@ -1,1 +1,1 @@
-"""Plain objects that draw themselves: the preview, the card and the reports."""
+"""The card, the preview, the check and the profile are plain objects that draw themselves."""

@@ -1,4 +1,7 @@
-"""Finds the images, with their labels and keys, in anyone's sample or batch."""
+"""Finds the images, with their labels, masks and keys, in a sample or batch that other code has made.
+
+Our own datasets name their fields, so only a step or a batch_transform of the user's brings them here.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -8,6 +11,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nbloader.delivery.batches import parts_of
+from nbloader.reports.labelling import has_boxes
 from nbloader.reports.scaling import hwc, is_stack
 
 _LABEL_NAMES = ("label", "labels", "target", "targets", "class", "y")
@@ -16,59 +21,77 @@ _Array = torch.Tensor | np.ndarray
 
 
 class Entry(NamedTuple):
+    """An Entry is an image that is still to be drawn, with what belongs to it."""
+
     image: Any  # a PIL image, or a CHW, HWC or HW tensor or array
     label: Any = None
     key: str = ""
+    mask: Any = None
     is_original: bool = False
     zoom: float = 1  # the image's size over the size that its boxes refer to
+    title: str | None = None  # the user's own
 
-    def lightened(self) -> "Entry":
-        """With only some pixels of a large image: sixteen photos as floats would take gigabytes."""
+    def reduced(self) -> "Entry":
+        """Keeps only some pixels of a large image, since sixteen photos as floats would take gigabytes."""
         step = max(self.image.size if isinstance(self.image, Image.Image) else self.image.shape) // _KEPT_SIDE
         if step < 2:
             return self
-        return self._replace(image=hwc(self.image)[::step, ::step].copy(), zoom=self.zoom / step)
+        label = self.label
+        if has_boxes(label) and "masks" in label:
+            label = {**label, "masks": _thinned(label["masks"], step)}
+        image = hwc(self.image)[::step, ::step].copy()
+        return self._replace(image=image, label=label, mask=_thinned(self.mask, step), zoom=self.zoom / step)
+
+
+def _thinned(mask: Any, step: int) -> Any:
+    if not isinstance(mask, _Array) or mask.ndim < 2:
+        return mask
+    some = mask[..., ::step, ::step]
+    return some.clone() if isinstance(some, torch.Tensor) else some.copy()
 
 
 def entries_in(value: Any, most: int) -> list[Entry]:
-    """The images of the first `most` samples. A 2-D array is one only where nothing is more like an image."""
-    found = _samples(value, most, least_dimensions=3) or _samples(value, most, least_dimensions=2)
-    return [entry for views in found for entry in views]
+    """Returns the images of the first `most` samples."""
+    return [entry for views in views_in(value, most) for entry in views]
+
+
+def views_in(value: Any, most: int) -> list[list[Entry]]:
+    """Returns each sample's views. A 2-D array is an image only where nothing is more like one."""
+    return _samples(value, most, least_dimensions=3) or _samples(value, most, least_dimensions=2)
 
 
 def _samples(value: Any, most: int, least_dimensions: int) -> list[list[Entry]]:
-    """For each sample, its images: one, or several views."""
     if isinstance(value, Image.Image):
         return [[Entry(value)]]
     if isinstance(value, _Array):
-        if value.ndim < least_dimensions or (
-            isinstance(value, np.ndarray) and value.dtype.kind not in "biuf"
-        ):
-            return []
-        return [[Entry(image) for image in _unstacked(each)] for each in _rows(value)[:most]]
+        is_numeric = isinstance(value, torch.Tensor) or value.dtype.kind in "biuf"
+        rows = value[:most] if is_stack(value) else [value]
+        is_image = is_numeric and value.ndim >= least_dimensions
+        return [[Entry(image) for image in _unstacked(each)] for each in rows] if is_image else []
 
     parts = _parts(value)
-    if isinstance(value, list | tuple) and value and _is_list_of_samples(value, least_dimensions):
+    mask_name = next((name for name in parts if _is_mask(name, parts)), None)
+    if mask_name is None and isinstance(value, list | tuple) and _is_list_of_samples(value, least_dimensions):
         return [views for item in value[:most] for views in _samples(item, most, least_dimensions)][:most]
+    masks = parts.pop(mask_name, None)
     columns = {name: _samples(part, most, least_dimensions) for name, part in parts.items()}
     columns = {name: column for name, column in columns.items() if column and not _is_target(parts[name])}
     if not columns:
         return []
-    others = {name: part for name, part in parts.items() if name not in columns}
     count = _length(parts[next(iter(columns))])
-    label, key = _label_and_key(others)
+    belongings = (*_label_and_key({name: part for name, part in parts.items() if name not in columns}), masks)
     return [
-        [_labelled(entry, _item(label, at, count), _item(key, at, count)) for views in row for entry in views]
+        [
+            _completed(entry, *(_item(each, at, count) for each in belongings))
+            for views in row
+            for entry in views
+        ]
         for at, row in enumerate(zip(*columns.values(), strict=False))
     ]
 
 
-def _rows(values: _Array) -> Any:
-    return values if is_stack(values) else [values]
-
-
 def _unstacked(values: _Array) -> Iterator[_Array]:
-    if values.ndim > 3:  # frames or crops
+    if values.ndim > 3:  # These are frames or crops.
         for each in values:
             yield from _unstacked(each)
     else:
@@ -76,27 +99,45 @@ def _unstacked(values: _Array) -> Iterator[_Array]:
 
 
 def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
-        return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else {}
+    return parts_of(value)
 
 
 def _is_list_of_samples(items: list[Any] | tuple[Any, ...], least_dimensions: int) -> bool:
-    """As against the parts of one sample or batch, of which some are no images or each is many."""
+    """Tells it from the parts of one sample or batch, of which some are no images or each is many."""
     return all(not _is_target(item) and len(_samples(item, 2, least_dimensions)) == 1 for item in items[:4])
 
 
 def _is_target(value: Any) -> bool:
-    """Whether this is a detection target, or a list of them. Its masks are no images to show."""
+    """Tells a detection target, or a list of them, whose masks are no images to show."""
     if isinstance(value, list | tuple):
         return bool(value) and _is_target(value[0])
-    return isinstance(value, Mapping) and "boxes" in value and not {"image", "pixel_values"} & set(value)
+    return has_boxes(value) and not {"image", "pixel_values"} & set(value)
+
+
+def _is_mask(name: Any, parts: dict[Any, Any]) -> bool:
+    """Tells whether a part is called a mask, or holds whole numbers with the size of the images beside it."""
+    part = parts[name]
+    if not isinstance(part, _Array) or part.ndim < 2 or len(parts) > 8:
+        return False
+    dtype = str(part.dtype).removeprefix("torch.")
+    is_called_so = name in ("mask", "masks") or type(part).__name__ == "Mask"
+    if not (is_called_so or dtype.startswith(("int", "uint", "bool"))):
+        return False
+    for other in parts.values():
+        if isinstance(other, _Array) and other is not part and other.ndim >= max(part.ndim, 3):
+            has_its_size = tuple(part.shape[-2:]) in (tuple(other.shape[-2:]), tuple(other.shape[-3:-1]))
+            is_unlike = other.ndim > part.ndim or (dtype in ("int64", "bool") and other.dtype != part.dtype)
+            if has_its_size and (is_called_so or is_unlike):
+                return True
+    return False
 
 
 def _length(images: Any) -> int | None:
-    """How many samples a batch's images are; None for one sample's."""
+    """Returns how many samples a batch's images are, or None for one sample's."""
+    if isinstance(images, list | tuple) and images and isinstance(images[0], _Array) and images[0].ndim == 4:
+        return len(images[0])  # This is a list of views, each for the whole batch.
     is_many = is_stack(images) if isinstance(images, _Array) else isinstance(images, list | tuple)
     return len(images) if is_many else None
 
@@ -111,13 +152,16 @@ def _label_and_key(others: dict[Any, Any]) -> tuple[Any, Any]:
 
 
 def _item(column: Any, at: int, count: int | None) -> Any:
-    """A sample's own part of a column, or all of it where it is not one item a sample."""
+    """Returns a sample's own part of a column, or all of it where it is not one item a sample."""
     if count and isinstance(column, Mapping):
         return {name: _item(part, at, count) for name, part in column.items()}
     has_items = isinstance(column, list | tuple) or (isinstance(column, _Array) and column.ndim > 0)
     return column[at] if count and has_items and len(column) == count else column
 
 
-def _labelled(entry: Entry, label: Any, key: Any) -> Entry:
-    own_label = label if entry.label is None else entry.label
-    return entry._replace(label=own_label, key=entry.key or (key if isinstance(key, str) else ""))
+def _completed(entry: Entry, label: Any, key: Any, mask: Any) -> Entry:
+    return entry._replace(
+        label=label if entry.label is None else entry.label,
+        key=entry.key or (key if isinstance(key, str) else ""),
+        mask=mask if entry.mask is None else entry.mask,
+    )

@@ -1,6 +1,9 @@
-"""One line of text as a mask of pixels. Nothing in the text has a meaning: there is no markup and no math."""
+"""Measures, wraps and draws text. Nothing in the text has a meaning: there is no markup and no math."""
 
+import re
 import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -12,14 +15,15 @@ from nbloader.formatting import printable
 
 FONT_SIZE = 12
 LINE_HEIGHT = 17
+_TITLE_LINES = 3
+_LONGEST = 2000  # letters
+_BREAK = re.compile(r"[ _/,-](?![ _/,-])")
 
 
 @lru_cache(maxsize=512)
 def line_mask(text: str, width: int) -> Image.Image:
-    """The text, cut short with an ellipsis where it is wider than `width`."""
-    text = _plain(text)
-    if not can_draw(text):
-        text = ascii(text)[1:-1]  # escapes at least tell names apart, as empty boxes do not
+    """Draws one line, which is cut short with an ellipsis where it is wider than `width`."""
+    text = _drawable(text)
     font = _font(_font_for(text))
     if (length := font.getlength(text)) > width:
         text = text[: int(len(text) * width / length) + 1] + "…"
@@ -30,12 +34,60 @@ def line_mask(text: str, width: int) -> Image.Image:
     return mask
 
 
+@lru_cache(maxsize=512)
+def wrapped(text: str, width: int) -> tuple[str, ...]:
+    """Breaks text into lines that fit, after a space or another separator where there is one."""
+    rest, lines = _drawable(text), []
+    font = _font(_font_for(rest))
+    while len(rest) > 1 and font.getlength(rest[:width]) > width:
+        lengths = range(1, min(len(rest), width))
+        fits = max(bisect_right(lengths, width, key=lambda length: font.getlength(rest[:length])), 1)
+        end = max(
+            (match.end() for match in _BREAK.finditer(rest) if fits / 3 < match.end() <= fits), default=fits
+        )
+        lines.append(rest[:end].rstrip())
+        rest = rest[end:]
+    return (*lines, rest) if rest else tuple(lines)
+
+
+def title_lines(titles: Iterable[str], width: int) -> dict[str, tuple[str, ...]]:
+    """Wraps each title on a few lines. A longer one loses its middle, but not what sets it apart."""
+    titles = list(dict.fromkeys(titles))
+    short = {title: _shortened(title, width) for title in titles}
+    found = dict(short)
+    for title in titles:
+        if twins := [other for other in titles if other != title and short[other] == short[title]]:
+            shared = min(_shared_start(title, twin) for twin in twins)
+            found[title] = _shortened("…" + title[max(shared - 4, 0) :], width)
+    return found
+
+
+def _shared_start(text: str, other: str) -> int:
+    differing = (at for at, (one, two) in enumerate(zip(text, other, strict=False)) if one != two)
+    return next(differing, min(len(text), len(other)))
+
+
+def _shortened(text: str, width: int) -> tuple[str, ...]:
+    lines = wrapped(text, width)
+    if len(lines) <= _TITLE_LINES:
+        return lines
+    end = "…" + _drawable(text[-width:])
+    while len(end) > 2 and _font(_font_for(end)).getlength(end) > width:
+        end = "…" + end[2:]
+    return (*lines[: _TITLE_LINES - 1], end)
+
+
+def _drawable(text: str) -> str:
+    # Escapes at least tell names apart, as empty boxes do not.
+    return _plain(text) if can_draw(text) else ascii(_plain(text))[1:-1]
+
+
 def can_draw(text: str) -> bool:
     return _font_for(_plain(text)) is not None
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", printable(text[:300]))
+    return unicodedata.normalize("NFC", printable(text[:_LONGEST]))
 
 
 def _font_for(text: str) -> str | None:
@@ -45,7 +97,7 @@ def _font_for(text: str) -> str | None:
 
 @cache
 def _usual_font() -> str:
-    # Found without importing matplotlib, which would take longer than drawing does.
+    # It is found without importing matplotlib, which would take longer than drawing does.
     spec = find_spec("matplotlib")
     assert spec and spec.origin
     return str(Path(spec.origin).with_name("mpl-data") / "fonts" / "ttf" / "DejaVuSans.ttf")
@@ -55,7 +107,7 @@ def _usual_font() -> str:
 def _font_with(letters: frozenset[str]) -> str | None:
     from matplotlib import font_manager
 
-    # Not matplotlib's saved list of fonts, which misses any that were installed since.
+    # Matplotlib's saved list of fonts would miss any that were installed since.
     for path in [_usual_font(), *sorted(font_manager.findSystemFonts())]:
         with suppress(OSError, RuntimeError):  # a font that FreeType cannot open or scale
             font = font_manager.get_font(path)

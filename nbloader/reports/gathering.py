@@ -3,20 +3,28 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
-from nbloader.errors import BatchError, DecodeError, OptionError
-from nbloader.loader.dataset import ours
+from nbloader.delivery.batches import structure
+from nbloader.errors import BatchError, DecodeError, OptionError, did_you_mean
+from nbloader.formatting import counted
+from nbloader.loader.collate import Items
+from nbloader.loader.dataset import ImageDataset, base_of, ours
+from nbloader.loader.pipeline import Pipeline
 from nbloader.randomness import Rng, mix, permutation, seeded_globals
-from nbloader.reports.datasets import classes_in, normalization_in, watching
-from nbloader.reports.entries import Entry, entries_in
-from nbloader.reports.scaling import Normalization
-from nbloader.reports.shapes import shapes
+from nbloader.reports.entries import Entry, entries_in, views_in
+from nbloader.reports.labelling import LegibleNames, labelled_tile
+from nbloader.reports.scaling import Normalization, shown_bands
+from nbloader.reports.tiles import Tile
+from nbloader.sample import FieldKind, Sample
 from nbloader.transforms.steps import normalization_of
 
 #: Where a batch_transform can be tried without starting a GPU.
@@ -24,143 +32,327 @@ HOST_DEVICES = ("auto", "cpu")
 _CANDIDATES = 2048
 _ORIGINAL_SIDE = 256
 _MOST_VIEWS = 16
+_TRANSFORM_NAMES = ("transform", "transforms")
+
+
+@dataclass(frozen=True)
+class PreviewRequest:
+    """A PreviewRequest says which samples a preview shows."""
+
+    count: int
+    variants: int = 1
+    keys: Sequence[str] | None = None
+    titles: Sequence[str] | None = None  # one for each key, or for each of a batch's first samples
+    skips_broken: bool = False
 
 
 @dataclass
-class Gathered:
-    groups: list[list[Entry]]  # the tiles that belong side by side
-    classes: Sequence[str] = ()
+class PreviewSamples:
+    """PreviewSamples holds what was taken to be shown, and what is known about its values."""
+
+    groups: list[list[Entry]]  # each sample's original, draws and views, which belong side by side
+    names: LegibleNames = field(default_factory=lambda: LegibleNames(()))
     normalization: Normalization | None = None
+    is_deep: bool = False  # whether the files have more than 8 bits, or load with their stored values
     remarks: list[str] = field(default_factory=list)
+    original_remarks: dict[str, str] = field(default_factory=dict)  # by key: the bands and stretch shown
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
 
 
-def gather(obj: Any, count: int, variants: int) -> Gathered:
+def gather(obj: Any, request: PreviewRequest) -> PreviewSamples:
     with seeded_globals(0):
         if own := ours(obj):
-            return _from_our_dataset(obj, *own, count, variants)
+            return _from_our_dataset(obj, *own, request)
         if isinstance(obj, Iterator):
             raise OptionError("An iterator would lose what a preview takes. Preview its loader, or next(it).")
-        if isinstance(obj, DataLoader):
-            collate = (
-                None if obj.collate_fn is default_collate or obj.batch_sampler is None else obj.collate_fn
-            )
-            return _from_dataset(obj.dataset, collate, count, variants)
-        if not _is_data(obj):
-            return _from_dataset(obj, None, count, variants)
-        if variants > 1:
+        if isinstance(obj, DataLoader) or not _is_data(obj):
+            return _from_dataset(obj, request)
+        if request.keys is not None:
+            raise OptionError("keys needs a loader or dataset of ours. From a batch, pick images by index.")
+        if request.variants > 1:
             raise OptionError("variants needs a loader or a dataset: a batch is augmented already.")
-        return Gathered([[entry] for entry in _entries(obj, count)])
+        groups = _views(obj, request.count)
+        if request.titles is not None and len(request.titles) < len(groups):
+            raise OptionError(
+                f"titles has {len(request.titles):,} for {counted(len(groups), 'sample')}. Give one for each."
+            )
+        return PreviewSamples([_titled(group, request, at) for at, group in enumerate(groups)])
 
 
 def spread_rows(length: int, count: int) -> list[int]:
-    """A row from each of `count` equal stretches, so that data sorted by class show every class."""
+    """Returns a row from each of `count` equal stretches, so that data sorted by class show every class."""
     if length <= count:
         return list(range(length))
     draws, edges = Rng(length), [at * length // count for at in range(count + 1)]
     return [0, *(edges[at] + draws.below(edges[at + 1] - edges[at]) for at in range(1, count))]
 
 
-def _of_every_class(dataset: Any, rows: np.ndarray, count: int) -> list[int]:
-    """Some of the rows, in their order, taken from each class in turn."""
+def _titled(group: list[Entry], request: PreviewRequest, at: int) -> list[Entry]:
+    return group if request.titles is None else [entry._replace(title=request.titles[at]) for entry in group]
+
+
+def _views(value: Any, most: int) -> list[list[Entry]]:
+    if found := views_in(value, most):
+        return [[entry.reduced() for entry in views] for views in found]
+    raise BatchError(
+        f"There is no image in {structure(value):.200}. "
+        "A preview takes a loader, a dataset, a batch, a PIL image, or a tensor or array of pixels."
+    )
+
+
+def _is_data(obj: Any) -> bool:
+    """Tells data from something that gives data when indexed or iterated."""
+    is_plain = isinstance(obj, list | tuple | Mapping | str | bytes) or hasattr(obj, "__array__")
+    return is_plain or not (hasattr(obj, "__getitem__") or isinstance(obj, Iterable))
+
+
+# Our own datasets
+
+
+def original_tile(pipeline: Pipeline, fetched: Sample, names: LegibleNames, side: int) -> Tile:
+    """Draws a fetched sample before any transform, with its label, boxes or mask. Raises its DecodeError."""
+    entry, stretch = _original(pipeline, fetched, side)
+    tile = labelled_tile(np.asarray(entry.image), entry.label, names, side, entry.key, entry.zoom, entry.mask)
+    return tile._replace(tooltip=f"{entry.key} ({stretch})") if stretch else tile
+
+
+def _original(pipeline: Pipeline, fetched: Sample, side: int) -> tuple[Entry, str]:
+    sample = replace(pipeline, transform=None).make_one(fetched)
+    image = sample.fields["image"]
+    thumbnail, stretch = image.display(side)
+    label, mask = _label_and_mask(pipeline, sample)
+    return Entry(thumbnail, label, sample.key, mask, True, thumbnail.width / image.size[0]), stretch
+
+
+def _label_and_mask(pipeline: Pipeline, sample: Sample) -> tuple[Any, Any]:
+    labels = pipeline.index.labels
+    label = labels[sample.row] if isinstance(labels, np.ndarray) else sample.fields["label"]
+    return label, sample.fields["mask"] if sample.kinds.get("mask") is FieldKind.MASK else None
+
+
+def _from_our_dataset(
+    obj: Any, dataset: ImageDataset, rows: np.ndarray, request: PreviewRequest
+) -> PreviewSamples:
+    spec, pipeline = dataset.spec, dataset.pipeline
+    found = PreviewSamples([], LegibleNames.of(dataset), normalization_of(dataset.transform))
+    chosen = rows[_places_of_keys(dataset, rows, request.keys)] if request.keys else None
+    if chosen is None:
+        _refuse_titles(request)
+        chosen = _of_every_class(dataset, rows, request.count)
+    is_batched = isinstance(obj, DataLoader) and bool(spec.batch_transform)
+    if is_batched and (request.variants > 1 or request.keys or spec.device not in HOST_DEVICES):
+        is_batched = False
+        found.remark("Shown before batch_transform.")
+    if is_batched:
+        chosen = chosen[permutation(len(chosen), 0)]  # MixUp blends neighbours.
+
+    items, skipped = Items(), []
+    # Private samples stay out of the memory cache, so that each image is let go once it is used.
+    with closing(pipeline.fetched(chosen, private=True)) as samples:
+        for at, fetched in enumerate(samples):
+            try:
+                if is_batched:
+                    items.append(dataset.item(pipeline.make_one(fetched, mix(spec.seed or 0, fetched.row))))
+                else:
+                    group = _our_draws(pipeline, fetched, request.variants, spec.seed or 0, found)
+                    found.groups.append(_titled(group, request, at))
+                if at == len(skipped):
+                    found.is_deep = _is_deep(dataset, fetched)
+            except DecodeError:
+                if spec.on_error != "skip" and not request.skips_broken:
+                    raise
+                skipped.append(fetched.key)
+    if items:
+        found.groups = _views(obj.collate_fn(items), request.count)
+        found.normalization = normalization_of([dataset.transform, spec.batch_transform])
+    if len(skipped) == 1:
+        found.remark(f"Skipped {skipped[0]}, which does not decode.")
+    elif skipped:
+        found.remark(f"Skipped {skipped[0]} and {len(skipped) - 1:,} more, which do not decode.")
+    return found
+
+
+def _our_draws(
+    pipeline: Pipeline, fetched: Sample, variants: int, seed: int, found: PreviewSamples
+) -> list[Entry]:
+    group = []
+    if variants > 1:
+        original, stretch = _original(pipeline, fetched, _ORIGINAL_SIDE)
+        group.append(original._replace(mask=_shrunk(original.mask)))
+        if stretch:
+            found.original_remarks[original.key] = stretch
+    for variant in range(variants):
+        sample = pipeline.make_one(fetched, mix(seed, fetched.row, variant))
+        views = _our_views(sample.fields["image"], found)
+        if len(views) > 1:
+            found.remark(f"Each image's {len(views)} views stand side by side.")
+        for view, image in enumerate(views):
+            label, mask = (
+                each[view] if type(each) is list else each for each in _label_and_mask(pipeline, sample)
+            )
+            group.append(Entry(image, label, sample.key, mask).reduced())
+    return group
+
+
+def _our_views(image: Any, found: PreviewSamples) -> list[Any]:
+    """Returns a sample's image, or each view of it, with only the bands that are drawn."""
+    if isinstance(image, list | tuple) and image:
+        return [view for each in image for view in _our_views(each, found)][:_MOST_VIEWS]
+    if isinstance(image, Image.Image):
+        return [image]
+    if not (isinstance(image, torch.Tensor) and image.ndim == 3):  # A step of the user's has given this.
+        return [entry.image for views in _views(image, _MOST_VIEWS) for entry in views]
+    if image.shape[2] in (1, 3, 4) and len(image) > 16:  # One has put the channels last.
+        return [image]
+    if len(image) not in (1, 3):
+        found.remark(f"{'Bands 1 to 3' if len(image) > 3 else 'Band 1'} of {len(image)} shown.")
+    return [image[shown_bands(len(image))]]
+
+
+def _shrunk(mask: Any) -> Any:
+    step = 1 if mask is None else max(mask.shape[-2:]) // (2 * _ORIGINAL_SIDE)
+    return mask[..., ::step, ::step].clone() if step > 1 else mask
+
+
+def _is_deep(dataset: ImageDataset, fetched: Sample) -> bool:
+    if dataset.spec.mode == "unchanged" or dataset.spec.value_range is not None:
+        return True
+    assert fetched.files
+    return bool(fetched.files["image"].stored.dtype.itemsize > 1)
+
+
+def _of_every_class(dataset: ImageDataset, rows: np.ndarray, count: int) -> np.ndarray:
+    """Returns some of the rows, in their order, taken from each class in turn."""
     labels = dataset.index.labels
-    if dataset.has_boxes or not dataset.classes or labels.ndim > 1:
-        return rows[spread_rows(len(rows), count)].tolist()
+    if not (isinstance(labels, np.ndarray) and labels.ndim == 1 and dataset.classes):
+        return rows[spread_rows(len(rows), count)]
     near = rows[spread_rows(len(rows), _CANDIDATES)]
     seen: Counter[int] = Counter()
     turns = {}
     for at in permutation(len(near), 0):
         turns[at] = seen[labels[near[at]]]
         seen[labels[near[at]]] += 1
-    return near[sorted(sorted(turns, key=turns.__getitem__)[:count])].tolist()
+    return near[sorted(sorted(turns, key=turns.__getitem__)[:count])]
 
 
-def _from_our_dataset(obj: Any, dataset: Any, rows: Any, count: int, variants: int) -> Gathered:
-    gathered = Gathered([], dataset.classes, normalization_of(dataset.transform))
-    rows = _of_every_class(dataset, rows, count)
-    spec = dataset.spec
-    if isinstance(obj, DataLoader) and spec.batch_transform:
-        if variants == 1 and spec.device in HOST_DEVICES:
-            mixed = [rows[at] for at in permutation(len(rows), 0)]  # MixUp blends neighbours
-            gathered.groups = [
-                [entry] for entry in _entries(obj.collate_fn(dataset.__getitems__(mixed)), count)
-            ]
-            gathered.normalization = normalization_of([dataset.transform, spec.batch_transform])
-            return gathered
-        gathered.remarks.append("Shown before batch_transform.")
-
-    pipeline = dataset.pipeline
-    for fetched in pipeline.fetched(rows, private=variants > 1):
-        try:
-            gathered.groups.append(_our_variants(dataset, pipeline, fetched, variants))
-        except DecodeError:
-            if spec.on_error != "skip":
-                raise
-            gathered.remarks.append(f"Skipped {fetched.key}, which does not decode.")
-    return gathered
+def _places_of_keys(dataset: ImageDataset, rows: np.ndarray, keys: Sequence[str]) -> list[int]:
+    """Returns where among the rows each key first stands."""
+    index, wanted = dataset.index, set(keys)
+    matches = {row: key for row, key in enumerate(index.objects.keys) if key in wanted}
+    places = {matches[rows[at]]: at for at in np.flatnonzero(np.isin(rows, list(matches)))[::-1].tolist()}
+    if unknown := [key for key in keys if key not in places]:
+        name = unknown[0].rpartition("/")[2]
+        near = (key for key in map(index.key, rows.tolist()) if name in key)
+        hint = did_you_mean(unknown[0], islice(near, 100))
+        example = f" Keys look like {index.key(int(rows[0]))!r}." if len(rows) else ""
+        more = f", nor {len(unknown) - 1:,} more of those given" * (len(unknown) > 1)
+        raise OptionError(
+            f"{f'The {index.split} split' if index.split else 'This data set'} has no key "
+            f"{unknown[0]!r:.200}{more}.{hint or example} dataset.to_pandas() lists them all."
+        )
+    return [places[key] for key in keys]
 
 
-def _our_variants(dataset: Any, pipeline: Any, fetched: Any, variants: int) -> list[Entry]:
-    key, row, group = fetched.key, fetched.row, []
-    label = None if dataset.has_boxes else dataset.index.labels[row]
-    if variants > 1:
-        fields = replace(pipeline, transform=None).make_one(fetched).fields
-        original = fields["image"].thumbnail(_ORIGINAL_SIDE)
-        zoom = original.width / fields["image"].size[0]
-        group.append(Entry(original, fields.get("label", label), key, True, zoom=zoom))
-    for variant in range(variants):
-        fields = pipeline.make_one(fetched, mix(dataset.spec.seed or 0, row, variant)).fields
-        entries = _entries(fields["image"], _MOST_VIEWS)
-        group += [entry._replace(label=fields.get("label", label), key=key) for entry in entries]
-    return group
+def _refuse_titles(request: PreviewRequest) -> None:
+    if request.titles is not None:
+        raise OptionError("titles needs keys, to say which samples they belong to, or else a batch.")
 
 
-def _from_dataset(dataset: Any, collate: Callable[[Any], Any] | None, count: int, variants: int) -> Gathered:
-    gathered = Gathered([], classes_in(dataset), normalization_in(dataset))
+# Anyone's dataset, which is looked into through Subsets and other wrappers, and is never changed
 
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-        if variants > 1:
+
+def _from_dataset(obj: Any, request: PreviewRequest) -> PreviewSamples:
+    dataset, collate, size = obj, None, 1
+    if isinstance(obj, DataLoader):
+        dataset = obj.dataset
+        if obj.collate_fn is not default_collate and obj.batch_sampler is not None:
+            collate, size = obj.collate_fn, obj.batch_size or request.count
+    layers, count = list(_layers(dataset)), request.count
+    classes: Iterator[Any] = (getattr(layer, "classes", None) for layer in layers)
+    transforms = (getattr(layer, name, None) for layer in layers for name in _TRANSFORM_NAMES)
+    found = PreviewSamples(
+        [],
+        LegibleNames(next((list(each) for each in classes if hasattr(each, "__len__")), [])),
+        next(filter(None, map(normalization_of, transforms)), None),
+    )
+
+    if request.keys:
+        if not (base := base_of(dataset)):
+            raise OptionError("keys needs a loader or dataset of ours. For others, preview a Subset.")
+        rows, size = _places_of_keys(*base, request.keys), 1
+    else:
+        _refuse_titles(request)
+        is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        rows = [] if is_stream else spread_rows(len(dataset) if hasattr(dataset, "__len__") else count, count)
+        if is_stream and request.variants > 1:
             raise OptionError(
                 "variants needs a dataset that can be indexed, to draw a sample more than once."
             )
-        samples: Iterable[Any] = islice(copy.copy(dataset), count)  # a copy, in case it keeps its position
-    elif variants == 1:
-        length = len(dataset) if hasattr(dataset, "__len__") else count
-        samples = (dataset[row] for row in spread_rows(length, count))
+        if is_stream:  # It is copied, in case it keeps its position.
+            found.groups = _collated_views(islice(copy.copy(dataset), count), collate, size, count)
+            return found
+
+    if request.variants == 1:
+        found.groups = _collated_views((dataset[row] for row in rows), collate, size, count)
     else:
-        gathered.groups = [
-            _variants(dataset, row, collate, variants) for row in spread_rows(len(dataset), count)
-        ]
-        if gathered.groups and not gathered.groups[0][0].is_original:
-            gathered.remarks.append("No originals: the dataset has no transform attribute to look behind.")
-        return gathered
-    if collate:
-        samples = [collate(batch) for batch in [list(samples)] if batch]
-    gathered.groups = [[entry] for sample in samples for entry in _entries(sample, count)]
-    return gathered
+        found.groups = [_their_draws(dataset, row, collate, request.variants) for row in rows]
+        if found.groups and not found.groups[0][0].is_original:
+            found.remark("No originals: the dataset has no transform attribute to look behind.")
+    if request.keys:
+        found.groups = [_titled(group, request, at) for at, group in enumerate(found.groups[: len(rows)])]
+    return found
 
 
-def _variants(dataset: Any, row: int, collate: Callable[[Any], Any] | None, variants: int) -> list[Entry]:
+def _collated_views(
+    samples: Iterator[Any], collate: Callable[[Any], Any] | None, size: int, most: int
+) -> list[list[Entry]]:
+    """Holds no more samples at once than one of the loader's own batches does."""
+    groups = []
+    while batch := list(islice(samples, size)):
+        views = _views(collate(batch) if collate else batch[0], most)
+        groups += views if len(batch) > 1 else [[entry for each in views for entry in each]]
+    return groups
+
+
+def _their_draws(dataset: Any, row: int, collate: Callable[[Any], Any] | None, variants: int) -> list[Entry]:
     originals: list[Any] = []
-    watched = watching(dataset, originals)
-    samples = [watched[row] for _ in range(variants)]
-    drawn = [
-        entry for each in samples for entry in _entries(collate([each]) if collate else each, _MOST_VIEWS)
-    ]
-    first = [entry.lightened() for entry in entries_in(originals[:1], 1)[:1]]
+    watched = _watching(dataset, originals)
+    groups = _collated_views((watched[row] for _ in range(variants)), collate, 1, _MOST_VIEWS)
+    drawn = [entry for group in groups for entry in group]
     label = None if isinstance(drawn[0].label, Mapping) else drawn[0].label
-    return [drawn[0]._replace(image=entry.image, label=label, is_original=True) for entry in first] + drawn
+    first = [entry.reduced() for entry in entries_in(originals, 1)[:1]]
+    return [Entry(entry.image, label, drawn[0].key, is_original=True) for entry in first] + drawn
 
 
-def _is_data(obj: Any) -> bool:
-    """As against something that gives data when indexed or iterated."""
-    is_plain = isinstance(obj, list | tuple | Mapping | str | bytes) or hasattr(obj, "__array__")
-    return is_plain or not (hasattr(obj, "__getitem__") or isinstance(obj, Iterable))
+def _watching(dataset: Any, originals: list[Any]) -> Any:
+    """Returns a copy of the dataset that notes the first image that its transform is given."""
+
+    def noting(transform: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not originals:
+                originals.append(copy.deepcopy(args[0] if args else kwargs.get("image")))
+            return transform(*args, **kwargs)
+
+        return run
+
+    dataset = copy.copy(dataset)
+    for name, value in list(getattr(dataset, "__dict__", {}).items()):
+        if name in _TRANSFORM_NAMES and callable(value):
+            vars(dataset)[name] = noting(value)
+        elif isinstance(dataset, Subset) and name == "dataset":
+            dataset.dataset = _watching(value, originals)
+        elif isinstance(dataset, ConcatDataset) and name == "datasets":
+            dataset.datasets = [_watching(part, originals) for part in value]
+    return dataset
 
 
-def _entries(value: Any, most: int) -> list[Entry]:
-    if found := entries_in(value, most):
-        return [entry.lightened() for entry in found]
-    raise BatchError(
-        f"There is no image in {shapes(value):.200}. "
-        "A preview takes a loader, a dataset, a batch, a PIL image, or a tensor or array of pixels."
-    )
+def _layers(dataset: Any) -> Iterator[Any]:
+    """Yields the dataset and those that it wraps, from the outside in."""
+    yield dataset
+    inner = [getattr(dataset, name, None) for name in ("dataset", "subset")]
+    for each in dataset.datasets[:1] if isinstance(dataset, ConcatDataset) else inner:
+        if each is not None and each is not dataset:
+            yield from _layers(each)

@@ -1,4 +1,4 @@
-"""Pieces of HTML for cards and reports.
+"""Builds the pieces of HTML that cards and reports are made of.
 
 Every function escapes the text that it is given, unless that is `Html` already. Styles are inline, since
 front ends strip style sheets from saved output, and colours come from the page's own, so they suit any theme.
@@ -6,7 +6,7 @@ front ends strip style sheets from saved output, and colours come from the page'
 
 import base64
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from nbloader.formatting import printable
 
@@ -16,23 +16,27 @@ FAILURE = "#e0524d"
 NEUTRAL = "rgba(128,128,128,.5)"
 RULE = "1px solid rgba(128,128,128,.35)"
 LISTED_ITEMS = 50
+_SHORT_NAME = 14  # letters that never wrap
+_LONGEST_NAME = 40  # letters that a bar makes room for on one line
 
 
 class Html(str):
-    """Markup that is safe as it is."""
+    """This text is markup already, and is not escaped again."""
 
 
 def join(*parts: object) -> Html:
     return Html("".join(part if isinstance(part, Html) else html.escape(printable(part)) for part in parts))
 
 
-def tag(name: str, *parts: object, style: str = "") -> Html:
-    attribute = f' style="{style}"' if style else ""
-    return Html(f"<{name}{attribute}>{join(*parts)}</{name}>")
+def tag(name: str, *parts: object, style: str = "", title: object = "") -> Html:
+    """Returns an element, with `title` as its tooltip."""
+    attributes = f' style="{style}"' if style else ""
+    attributes += f' title="{html.escape(printable(title))}"' if title else ""
+    return Html(f"<{name}{attributes}>{join(*parts)}</{name}>")
 
 
 def block(*parts: object, style: str = "") -> Html:
-    """The outermost element. Its classes keep MathJax from setting a name such as $x^2$ as a formula."""
+    """Returns the outermost element, whose classes keep MathJax from setting $x^2$ as a formula."""
     style = f"font-size:13px;line-height:1.5;overflow-wrap:anywhere;{style}"
     return Html(f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{join(*parts)}</div>')
 
@@ -55,7 +59,7 @@ def code(text: object) -> Html:
 
 
 def facts(rows: Iterable[tuple[object, object]]) -> Html:
-    """Names on the left and their values on the right."""
+    """Sets names on the left and their values on the right."""
     cells = [cell for name, value in rows for cell in (muted(name), tag("div", value))]
     return tag(
         "div", *cells, style="display:grid;grid-template-columns:max-content minmax(0,1fr);gap:3px 16px"
@@ -69,15 +73,35 @@ def bar(share: float) -> Html:
 
 
 def bars(rows: Sequence[tuple[object, float, object]], most: float = 0) -> Html:
-    """A bar for each (name, amount, the amount as text), in as many columns as fit."""
+    """Draws a bar for each (name, amount, the amount as text), in as many columns as fit. Names wrap."""
     most = most or max((amount for _, amount, _ in rows), default=0) or 1
-    clipped = "flex:0 0 46%;overflow:hidden;text-overflow:ellipsis;white-space:nowrap"
+    name_width = 7 * min(max([8, *(len(str(name)) + 1 for name, _, _ in rows)]), _LONGEST_NAME)
+    figure_width = 7 * max([4, *(len(str(text)) for _, _, text in rows)])
     lines = []
     for name, amount, text in rows:
-        figure = tag("span", text, style="min-width:3em;text-align:right;opacity:.72;white-space:nowrap")
+        tooltip = name if len(str(name)) > _SHORT_NAME else ""
+        label = tag("span", name, style=f"width:{name_width}px;max-width:65%", title=tooltip)
+        figure = tag(
+            "span", text, style=f"min-width:{figure_width}px;text-align:right;opacity:.72;white-space:nowrap"
+        )
         line = "display:flex;align-items:center;gap:6px;break-inside:avoid"
-        lines.append(tag("div", tag("span", name, style=clipped), figure, bar(amount / most), style=line))
-    return tag("div", *lines, style="column-width:210px;column-gap:24px")
+        lines.append(tag("div", label, figure, bar(amount / most), style=line))
+    return tag("div", *lines, style=f"column-width:{name_width + figure_width + 90}px;column-gap:24px")
+
+
+def legend(colours: Mapping[str, str]) -> Html:
+    """Lists names, each after a square of its colour. One with no colour gets an empty square."""
+    square = "display:inline-block;width:10px;height:10px;margin-right:5px;border:1px solid gray"
+    entries = (
+        tag(
+            "span",
+            tag("span", style=f"{square};background-color:{colour or 'transparent'}"),
+            name,
+            style="display:inline-block;margin-right:14px",
+        )
+        for name, colour in colours.items()
+    )
+    return tag("div", *entries) if colours else Html()
 
 
 def folded(summary: object, *parts: object) -> Html:
@@ -85,7 +109,7 @@ def folded(summary: object, *parts: object) -> Html:
 
 
 def note(text: object, items: Sequence[object] = (), colour: str = NEUTRAL) -> Html:
-    """A remark, which opens to list the first of its items."""
+    """Returns a remark, which opens to list the first of its items."""
     if len(items):
         lines = [tag("div", code(items[at])) for at in range(min(len(items), LISTED_ITEMS))]
         if len(items) > LISTED_ITEMS:
@@ -94,5 +118,7 @@ def note(text: object, items: Sequence[object] = (), colour: str = NEUTRAL) -> H
     return tag("div", text, style=f"border-left:3px solid {colour};padding-left:9px;margin-top:6px")
 
 
-def picture(png: bytes) -> Html:
-    return Html(f'<img src="data:image/png;base64,{base64.b64encode(png).decode()}" style="max-width:100%">')
+def picture(data: bytes, format: str = "png", width: int | None = None) -> Html:
+    source = f"data:image/{format};base64,{base64.b64encode(data).decode()}"
+    size = f' width="{width}"' if width else ""
+    return Html(f'<img src="{source}"{size} style="max-width:100%;margin:0;vertical-align:middle">')

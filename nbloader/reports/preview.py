@@ -1,7 +1,8 @@
 """Shows what a model gets, in true colours."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,35 @@ from nbloader.formatting import counted, printable
 from nbloader.options import kinds
 from nbloader.options.spec import Option
 from nbloader.reports import markup, scaling, tiles
-from nbloader.reports.gathering import Gathered, gather
-from nbloader.reports.labelling import LegibleNames, labelled_tile
+from nbloader.reports.gathering import PreviewRequest, PreviewSamples, gather
+from nbloader.reports.labelling import has_boxes, labelled_tile
 from nbloader.transforms.presets import IMAGENET
 
+
+class TextList(kinds.Names):
+    """A TextList is one text or several, which may repeat. A dict stays a dict."""
+
+    expects = "a list of texts"
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(key): _text(each) for key, each in value.items()}
+        values = [value] if isinstance(value, str | os.PathLike) else value
+        if not isinstance(values, Iterable) or isinstance(values, bytes) or kinds.is_data_frame(values):
+            raise TypeError
+        return tuple(map(_text, values))
+
+
+def _text(value: Any) -> str:
+    value = value.item() if getattr(value, "shape", None) == () else value
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+_COUNT = 16
 OPTIONS = tuple(
     Option(name, default, kind, help, group="Preview", common=True)
     for name, default, kind, help in [
-        ("count", 16, kinds.Whole(least=1), "How many samples to show."),
+        ("count", _COUNT, kinds.Whole(least=1), "How many samples to show."),
         ("variants", 1, kinds.Whole(least=1), "Above 1, each original beside this many augmentations."),
         ("channels", "rgb", kinds.Choice(("rgb", "bgr")), "The data's channel order. OpenCV's is bgr."),
         (
@@ -29,95 +51,188 @@ OPTIONS = tuple(
             kinds.Normalization(("auto", "imagenet", "none")),
             "What to undo: imagenet, none or (mean, std). auto reads it from the dataset's transform.",
         ),
+        ("keys", None, TextList(), "The keys of the samples to show, in this order."),
+        ("titles", None, TextList(), "A title for each key, or for each sample of a batch."),
     ]
 )
 MOST_TILES = 1024
-_WIDTH = 950
+_WIDTH = 950  # of a usual output area
+_NARROW_WIDTH = 490  # of one in half a window
 _COLUMNS = 8
 _LARGEST_SIDE = 232
 
 
 class Preview:
-    """A sheet of images. `images` are its tiles, HWC uint8 RGB, and `titles` the text below each."""
+    """A Preview is a sheet of images. `images` are its tiles, HWC uint8 RGB, and `titles` their texts.
+
+    As HTML it reflows with the pane. As a picture it is narrow enough to be read in half a window.
+    """
 
     def __init__(
-        self, shown: Sequence[tiles.Tile], columns: int, side: int, caption: str, legend: dict[str, str]
+        self,
+        shown: Sequence[tiles.Tile],
+        columns: int,
+        side: int,
+        caption: str,
+        legend: dict[str, str],
+        group: int = 1,
     ) -> None:
-        self._legend = [f"{number}: {name}" for number, name in legend.items()]
         self.images = [tile.image for tile in shown]
         self.titles = [tile.title for tile in shown]
         self.caption = caption
-        self._sheet = tiles.sheet(shown, columns, side, caption)
-        self.png = tiles.png(self._sheet)
+        self._groups = [list(shown[first : first + group]) for first in range(0, len(shown), group)]
+        self._columns, self._side = columns, side
+        self._colours = tiles.legend_of(shown)
+        self._spellings = [f"{number}: {name}" for number, name in legend.items()]
+
+    @cached_property
+    def png(self) -> bytes:
+        return tiles.png(self._sheet())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the sheet in the format that the path's extension names."""
         try:
-            self._sheet.save(Path(path).expanduser())
+            self._sheet().save(Path(path).expanduser())
         except (ValueError, OSError) as error:
             fix = "Name a .png or .jpg file in a folder that exists."
             raise OptionError(f"The preview cannot be saved as {os.fspath(path)!r}: {error}. {fix}") from None
 
+    def _sheet(self) -> Image.Image:
+        """Draws the picture. A group stays in one row, or has rows of its own where it is too long."""
+        group, room = max(map(len, self._groups), default=1), _NARROW_WIDTH - tiles.GAP
+        fitting = max(room // (max(self._side, tiles.SIDE) + tiles.GAP), 1)
+        columns = group * max(fitting // group, 1) if group <= 5 else 4 if group % 5 else 5
+        side = max(min(self._side, room // columns - tiles.GAP), tiles.SIDE)
+        blank = tiles.Tile(np.full((1, 1, 3), tiles.GROUND, np.uint8))
+        padding = [blank] * (-group % columns if group > columns else 0)
+        shown = [tile for each in self._groups for tile in each + padding]
+        return tiles.sheet(shown, columns, side, self.caption)
+
     def _repr_png_(self) -> bytes:
         return self.png
 
-    def _repr_html_(self) -> str | None:
-        """Only where the picture could not spell a class's name, as a browser has fonts of its own."""
-        names = markup.tag("div", " · ".join(self._legend))
-        return str(markup.block(markup.picture(self.png), names)) if self._legend else None
+    def _repr_html_(self) -> str:
+        # Inline blocks wrap even in a notebook that is not trusted, where most styles are stripped.
+        gap = 2 * tiles.GAP * any(len(each) > 1 for each in self._groups)
+        style = f"display:inline-block;vertical-align:top;margin-right:{gap}px"
+        groups = [markup.tag("div", *map(self._figure, each), style=style) for each in self._groups]
+        remarks = [markup.tag("div", markup.muted(text)) for text in (self.caption, *self._spellings) if text]
+        width = max(self._columns * (self._side + tiles.GAP + gap), _NARROW_WIDTH)
+        return str(
+            markup.block(*groups, markup.legend(self._colours), *remarks, style=f"max-width:{width}px")
+        )
+
+    def _figure(self, tile: tiles.Tile) -> markup.Html:
+        side, (height, width) = self._side, tile.image.shape[:2]
+        # Twice the pixels keep it sharp on a dense screen.
+        image = tiles.fitted(tile.image, min(max(height, width, side), 2 * side))
+        shown_width = max(round(side * width / max(height, width)), 1)
+        picture = markup.picture(tiles.jpeg(image), "jpeg", shown_width)
+        return markup.tag(
+            "div",
+            markup.tag("div", picture, style=f"height:{side}px;line-height:{side}px;font-size:0"),
+            markup.tag("div", tile.title, style="font-size:12px;line-height:1.3;margin-top:2px"),
+            style=f"display:inline-block;vertical-align:top;width:{side}px;margin:0 {tiles.GAP}px 8px 0;"
+            "text-align:center",
+            title=" · ".join(dict.fromkeys(filter(None, [tile.title, tile.tooltip]))),
+        )
 
     def __repr__(self) -> str:
         titles = ", ".join(dict.fromkeys(filter(None, self.titles)))
         about = counted(len(self.images), "image") + (f" ({titles:.300})" if titles else "")
-        return printable(" ".join([f"Preview of {about}.", self.caption, *self._legend]).strip())
+        legend = [f"Legend: {', '.join(self._colours):.300}."] if self._colours else []
+        return printable(
+            " ".join(filter(None, [f"Preview of {about}.", self.caption, *legend, *self._spellings]))
+        )
 
 
 def preview(
-    obj: Any, *, count: int = 16, variants: int = 1, channels: str = "rgb", normalize: Any = "auto"
+    obj: Any,
+    *,
+    count: int = _COUNT,
+    variants: int = 1,
+    channels: str = "rgb",
+    normalize: Any = "auto",
+    keys: Iterable[str] | None = None,
+    titles: Iterable[Any] | None = None,
 ) -> Preview:
     """Draws a loader, dataset, batch, tensor or array, ours or anyone's, with its normalisation undone.
 
     `variants=n` shows each original beside n augmentations. `channels="bgr"` is for data in OpenCV's order.
-    `normalize` is "auto", "imagenet", "none" or (mean, std). No epoch, position or random state moves.
+    `normalize` is "auto", "imagenet", "none" or (mean, std). `keys` chooses the samples, and `titles` has a
+    text for each. No epoch, position or random state moves.
     """
-    given = zip(OPTIONS, (count, variants, channels, normalize), strict=True)
-    count, variants, channels, normalize = (
-        option.kind.checked(option.name, value) for option, value in given
+    given = zip(OPTIONS, (count, variants, channels, normalize, keys, titles), strict=True)
+    count, variants, channels, normalize, keys, titles = (
+        value if value is option.default else option.kind.checked(option.name, value)
+        for option, value in given
     )
-    if count * variants > MOST_TILES:
-        raise OptionError(f"A preview holds at most {MOST_TILES:,} images. Lower count or variants.")
-    gathered = gather(obj, count, variants)
-    entries = [entry for group in gathered.groups for entry in group][:MOST_TILES]
-    if not entries:
-        raise BatchError(" ".join(["There is no sample to preview.", *gathered.remarks[:1]]))
+    request = _request(count, variants, keys, titles)
+    if request.count * variants > MOST_TILES:
+        fix = "Give fewer keys, or lower count" if request.keys else "Lower count"
+        raise OptionError(f"A preview holds at most {MOST_TILES:,} images. {fix} or variants.")
+    found = gather(obj, request)
+    if not found.groups:
+        raise BatchError(" ".join(["There is no sample to preview.", *found.remarks[-1:]]))
+    return _drawn(found, channels, normalize)
 
+
+def preview_of_load(loader: Any, count: int = _COUNT) -> Preview:
+    """Draws the preview below a card. It passes over broken files, so that the load can be checked."""
+    return _drawn(gather(loader, PreviewRequest(count, skips_broken=True)), "rgb", "auto")
+
+
+def _request(count: int, variants: int, keys: Any, titles: Any) -> PreviewRequest:
+    if isinstance(titles, Mapping):
+        keys = titles if keys is None else keys
+        if untitled := [key for key in keys if key not in titles]:
+            raise OptionError(f"titles has nothing for the key {untitled[0]!r:.200}. Give a title for each.")
+        titles = [titles[key] for key in keys]
+    if keys is None:
+        return PreviewRequest(count, variants, None, titles)
+    if not keys:
+        raise OptionError("keys is empty, so there is no sample to preview. Leave it out to see some.")
+    if titles is not None and len(titles) != len(keys):
+        raise OptionError(f"titles has {len(titles):,} for {counted(len(keys), 'key')}. Give one for each.")
+    keys = list(keys) if count == _COUNT else list(keys)[:count]
+    return PreviewRequest(len(keys), variants, keys, titles)
+
+
+def _drawn(found: PreviewSamples, channels: str, normalize: Any) -> Preview:
+    group = max(map(len, found.groups), default=1)
+    groups = found.groups[: max(MOST_TILES // group, 1)]
+    if len(groups) < len(found.groups):
+        found.remark(f"Only {counted(len(groups), 'sample')} fit, as a preview holds {MOST_TILES:,} images.")
+    entries = [entry for each in groups for entry in each][:MOST_TILES]
     values = [scaling.hwc(entry.image) for entry in entries]
     augmented = [each for each, entry in zip(values, entries, strict=True) if not entry.is_original]
-    scale = _scaling(normalize, gathered, augmented)
-    columns, side = _layout(gathered, has_boxes=any(isinstance(entry.label, dict) for entry in entries))
-    shown, classes = [], LegibleNames(gathered.classes)
+    scale = _scaling(normalize, found, augmented)
+
+    is_annotated = any(has_boxes(entry.label) or entry.mask is not None for entry in entries)
+    group = group if all(len(each) == group for each in groups) else 1
+    across = _COLUMNS // 2 if is_annotated else _COLUMNS
+    columns = min(group * max(min(across // group, len(groups)), 1), 2 * _COLUMNS)
+    side = max(min(_WIDTH // columns - tiles.GAP, _LARGEST_SIDE), tiles.SIDE)
+    shown = []
     for entry, each in zip(entries, values, strict=True):
         pixels = (scaling.guessed([each]) if entry.is_original else scale).colours(each)
         is_bgr = channels == "bgr" and not (entry.is_original and isinstance(entry.image, Image.Image))
         pixels = np.array(pixels[:, :, ::-1] if is_bgr else pixels, order="C")
-        tile = labelled_tile(pixels, entry.label, classes, side, entry.key, entry.zoom)
-        shown.append(
-            tile._replace(title=f"original: {tile.title}".rstrip(": ")) if entry.is_original else tile
-        )
-    remarks = [scale.caption, "Read as BGR." * (channels == "bgr"), *gathered.remarks[:3]]
-    return Preview(shown, columns, side, " ".join(filter(None, remarks)), classes.legend)
+        tile = labelled_tile(pixels, entry.label, found.names, side, entry.key, entry.zoom, entry.mask)
+        title = tile.title if entry.title is None else entry.title
+        if entry.is_original:
+            stretch = found.original_remarks.get(entry.key)
+            title = f"original: {title}".rstrip(": ") + (f" ({stretch})" if stretch else "")
+        shown.append(tile._replace(title=title))
+    remarks = [scale.caption, "Read as BGR." * (channels == "bgr"), *found.remarks]
+    return Preview(shown, columns, side, " ".join(filter(None, remarks)), found.names.legend, group)
 
 
-def _scaling(normalize: Any, gathered: Gathered, images: list[np.ndarray]) -> scaling.Scaling:
-    if normalize == "none" or all(image.dtype == np.uint8 for image in images):
+def _scaling(normalize: Any, found: PreviewSamples, images: list[np.ndarray]) -> scaling.Scaling:
+    floats = [image for image in images if image.dtype != np.uint8]
+    if normalize == "none" or not floats:
         return scaling.AS_THEY_ARE
-    known = {"auto": gathered.normalization, "imagenet": IMAGENET}.get(normalize, normalize)
+    known = {"auto": found.normalization, "imagenet": IMAGENET}.get(normalize, normalize)
+    if found.is_deep:
+        return scaling.for_deep(floats, known)
     return scaling.undoing(known) if known else scaling.guessed(images)
-
-
-def _layout(gathered: Gathered, has_boxes: bool) -> tuple[int, int]:
-    """The number of columns, which keeps each group in one row, and the side of a tile."""
-    group = min(len(gathered.groups[0]), 2 * _COLUMNS)
-    across = _COLUMNS // 2 if has_boxes else _COLUMNS
-    columns = group * min(max(across // group, 1), len(gathered.groups))
-    return columns, min(_WIDTH // columns - tiles.GAP, _LARGEST_SIDE)

@@ -1,21 +1,87 @@
-"""Where a loader's time goes."""
+"""Measures where a loader's time goes, and says in one sentence what to change."""
 
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, cast
 
-from nbloader.delivery.batches import tensors_in
+import torch
+from PIL import Image
+
+from nbloader.decode import jpeg
+from nbloader.delivery.batches import part_at, paths_of, roles_in
 from nbloader.errors import OptionError
-from nbloader.formatting import counted
+from nbloader.formatting import counted, printable
 from nbloader.loader.dataset import ImageDataset, ours
 from nbloader.loader.measuring import Measures
+from nbloader.machine import cores_of_rank
 from nbloader.randomness import seeded_globals
-from nbloader.reports import advice
-from nbloader.reports.timings import Profile
-from nbloader.timing import DECODING, FETCHING, TO_TENSOR
+from nbloader.reports import markup, tiles
+from nbloader.reports.fonts import LINE_HEIGHT, line_mask
+from nbloader.resources import memory_budget
+from nbloader.timing import COLLATING, DECODING, FETCHING, HANDING_OVER, TARGET_TRANSFORM, TO_TENSOR
+from nbloader.transforms.compiler import CompiledTransform, compile_transform
 
 TRIAL_SECONDS = 4.0
+COPYING, BATCH_TRANSFORM = "copying", "batch_transform"
+_STARTING_IS_SLOW = 0.3  # as a share of the trial
+_NAME_WIDTH, _BAR_WIDTH, _FIGURE_WIDTH = 230, 300, 130
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """A Profile holds each stage's time in `stages`, in `unit`, and one sentence of `advice`."""
+
+    headline: str
+    stages: dict[str, float]
+    unit: str
+    advice: str
+    facts: dict[str, str] = field(default_factory=dict)
+    images_per_second: float | None = None
+    is_whole: bool = True  # whether the stages are parts of one time, so that shares mean something
+
+    @property
+    def shares(self) -> dict[str, float]:
+        total = sum(self.stages.values()) or 1
+        return {stage: time / total for stage, time in self.stages.items()}
+
+    def __repr__(self) -> str:
+        width = max(map(len, [*self.stages, *self.facts]))
+        lines = [f"{self.headline} ({self.unit})"]
+        for stage, share, figure in self._rows():
+            lines.append(f"  {stage:<{width}}  {'█' * round(24 * share):<24}  {figure:>15}")
+        lines += [f"  {name:<{width}}  {fact}" for name, fact in self.facts.items()]
+        return "\n".join(map(printable, [*lines, self.advice]))
+
+    def _repr_html_(self) -> str:
+        rows = [(stage, _bar(share, figure)) for stage, share, figure in self._rows()]
+        table = markup.facts([*rows, *self.facts.items()])
+        advice = markup.note(self.advice, colour=markup.ACCENT)
+        return str(markup.panel(markup.heading(self.headline, self.unit), table, advice))
+
+    def _repr_png_(self) -> bytes:
+        rows, width = self._rows(), _NAME_WIDTH + _BAR_WIDTH + _FIGURE_WIDTH
+        chart = Image.new("RGB", (width, (len(rows) + 1) * LINE_HEIGHT + 2 * tiles.GAP), tiles.GROUND)
+        chart.paste(tiles.INK, (tiles.GAP, tiles.GAP), line_mask(f"{self.headline} ({self.unit})", width))
+        for number, (stage, share, figure) in enumerate(rows, 1):
+            top, end = tiles.GAP + number * LINE_HEIGHT, _NAME_WIDTH + max(round(share * _BAR_WIDTH), 1)
+            chart.paste(tiles.INK, (tiles.GAP, top), line_mask(stage, _NAME_WIDTH - 2 * tiles.GAP))
+            chart.paste(markup.ACCENT, (_NAME_WIDTH, top + 4, end, top + LINE_HEIGHT - 3))
+            chart.paste(tiles.INK, (end + tiles.GAP, top), line_mask(figure, _FIGURE_WIDTH))
+        return tiles.png(chart)
+
+    def _rows(self) -> list[tuple[str, float, str]]:
+        return [
+            (stage, share, f"{self.stages[stage]:,.2f}" + f" ({share:.0%})" * self.is_whole)
+            for stage, share in self.shares.items()
+        ]
+
+
+def _bar(share: float, figure: str) -> markup.Html:
+    text = markup.tag("span", figure, style="min-width:8.5em;font-variant-numeric:tabular-nums")
+    return markup.tag("div", text, markup.bar(share), style="display:flex;align-items:center")
 
 
 def profile(loader: Any) -> Profile:
@@ -29,39 +95,45 @@ def profile(loader: Any) -> Profile:
         fix = "Name one of its values." if isinstance(loader, Mapping) else "Give it a DataLoader."
         raise OptionError(f"profile takes a loader, not this {type(loader).__name__}. {fix}")
     if hasattr(loader, "measure") and (found := ours(loader)):
-        return _by_stage(loader.measure(TRIAL_SECONDS), found[0], len(loader.sampler))
+        return _by_stage(loader, loader.measure(TRIAL_SECONDS), found[0])
     return _from_outside(loader)
 
 
-def _by_stage(measures: Measures, dataset: ImageDataset, epoch_length: int) -> Profile:
-    in_order = dict.fromkeys(
-        [FETCHING, DECODING, *dataset.pipeline.transform.stages, *measures.stage_seconds]
-    )
-    workers = {stage: measures.stage_seconds[stage] for stage in in_order if stage in measures.stage_seconds}
-    consumer = {advice.COLLATION: measures.collating_seconds, advice.COPYING: measures.copying_seconds}
-    if measures.batch_transform_seconds:
-        consumer[advice.BATCH_TRANSFORM] = measures.batch_transform_seconds
+# A loader of ours
+
+
+def _by_stage(loader: Any, measures: Measures, dataset: ImageDataset) -> Profile:
+    transform, timed = cast(CompiledTransform, dataset.pipeline.transform), measures.stage_seconds
+    steps = [stage for step in transform.stages for stage in timed if stage.partition(": ")[0] == step]
+    workers = {stage: timed[stage] for stage in (FETCHING, DECODING, *steps, *timed) if stage in timed}
+    consumer = {
+        TARGET_TRANSFORM: measures.target_transform_seconds,
+        COLLATING: measures.collating_seconds,
+        COPYING: measures.copying_seconds,
+        BATCH_TRANSFORM: measures.batch_transform_seconds,
+    }
+    consumer = {stage: spent for stage, spent in consumer.items() if spent or stage in (COLLATING, COPYING)}
     # The workers share their stages, but the loop's thread does its own alone.
     delays = {stage: seconds / max(measures.threads, 1) for stage, seconds in workers.items()} | consumer
     slowest = max(delays, key=delays.__getitem__)
 
-    merged = [stage.partition(" ")[2] for stage in dataset.pipeline.transform.stages if stage not in workers]
-    names = {TO_TENSOR: " + ".join(merged) or TO_TENSOR}  # fused steps that run as one
+    apart = {stage.partition(": ")[0] for stage in steps}
+    merged = [_step_name(stage) for stage in transform.stages if stage not in apart]
+    names = {TO_TENSOR: " + ".join(merged) or TO_TENSOR}  # These fused steps run as one.
     in_ms = {
         names.get(stage, stage): 1000 * max(seconds, 0) / measures.samples
         for stage, seconds in (workers | consumer).items()
     }
     rate = measures.samples / measures.seconds
     trial = f"{counted(measures.samples, 'image')} in {measures.seconds:.1f} s"
-    return Profile(
-        f"{rate:,.0f} images a second",
-        in_ms,
-        "ms an image",
-        advice.for_stage(slowest, measures, dataset),
-        {"trial": f"{trial}, on {counted(measures.threads, 'worker')}"}
-        | _about_reads(measures, dataset, epoch_length),
-        rate,
-    )
+    facts = {"trial": f"{trial}, on {counted(measures.threads, 'worker')}"}
+    facts |= _about_reads(measures, dataset, len(loader.sampler))
+    advice = _advice(slowest, measures, loader, dataset, transform)
+    return Profile(f"{rate:,.0f} images a second", in_ms, "ms an image", advice, facts, rate)
+
+
+def _step_name(stage: str) -> str:
+    return stage.partition(". ")[2]
 
 
 def _about_reads(measures: Measures, dataset: ImageDataset, epoch_length: int) -> dict[str, str]:
@@ -70,10 +142,131 @@ def _about_reads(measures: Measures, dataset: ImageDataset, epoch_length: int) -
     if dataset.index.store.describe_cache() and measures.reads:
         rates.append(f"disk {measures.disk_hits / measures.reads:.0%}")
     facts = {"cache hits": ", ".join(rates) or "no cache"}
-    if advice.is_in_s3(dataset):
-        requests = round(epoch_length * missed * measures.requests / max(measures.reads, 1))
+    if measures.requests or dataset.root.startswith("s3://"):
+        reads = epoch_length * missed * (1 if dataset.index.masks is None else 2)
+        requests = round(reads * measures.requests / max(measures.reads, 1))
         facts["S3 requests"] = f"{requests:,} an epoch, at these hit rates"
     return facts
+
+
+def _advice(
+    stage: str, measures: Measures, loader: Any, dataset: ImageDataset, transform: CompiledTransform
+) -> str:
+    """Returns what to change where this stage is the slowest. It names nothing that is so already."""
+    if stage == FETCHING:
+        return _for_fetching(measures, dataset)
+    if stage in (TARGET_TRANSFORM, COLLATING, COPYING, BATCH_TRANSFORM):
+        return _for_the_loops_thread(stage, measures, loader, dataset)
+    step, _, inner = stage.partition(": ")
+    place = transform.stages.index(step) if step in transform.stages else None
+    subjects = {
+        DECODING: "Decoding",
+        TO_TENSOR: "Making float tensors",
+        HANDING_OVER: "Passing images to and from worker processes",
+    }
+    subject = subjects.get(stage, stage) if place is None else transform.describe_step(place)
+    if inner and place is not None:
+        subject = f"{inner}, in step {place + 1} of the transform,"
+
+    if dataset.spec.exact and _fusing_would_help(stage, dataset):
+        fix = "leave out exact=True, so that the steps we know are fused"
+    elif place is not None and _step_name(step) in transform.unfused:
+        fix = _for_unfused_step(stage, transform, measures)
+    elif stage == HANDING_OVER:
+        first = _step_name(transform.stages[0]) if transform.stages else ""
+        if dataset.spec.exact or (first in transform.fused and _shrinks(first)):
+            fix = "the steps there are so cheap that num_workers=0 may be faster"
+        else:
+            fix = "crop or resize first, with torchvision's own steps, so that small images travel"
+    elif measures.threads < cores_of_rank():
+        fix = f"use every core, with num_workers={cores_of_rank()}"
+    elif stage == DECODING:
+        fix = _for_decoding(dataset)
+    else:
+        fix = "it is on the fast path already, so only more cores or a smaller size would help"
+    return f"{subject} is the limit: {fix}."
+
+
+def _fusing_would_help(stage: str, dataset: ImageDataset) -> bool:
+    spec, index = dataset.spec.replace(exact=False), dataset.index
+    fusing = compile_transform(dataset.transform, spec, index.split, boxes=dataset.has_boxes)
+    first = _step_name(fusing.stages[0]) if fusing.stages else ""
+    if stage == DECODING:  # Only a JPEG is decoded faster, and most so in part.
+        with closing(dataset.pipeline.fetched([0])) as fetched:
+            files = next(fetched).files
+        return bool(files and spec.decoder is None and files["image"].data.startswith(jpeg.MAGIC))
+    if stage == HANDING_OVER:
+        return not fusing.needs_workers or (first in fusing.fused and _shrinks(first))
+    return bool(fusing.fused) if stage == TO_TENSOR else _step_name(stage) in fusing.fused
+
+
+def _for_unfused_step(stage: str, transform: CompiledTransform, measures: Measures) -> str:
+    in_order = [
+        each
+        for step in transform.stages
+        for each in (step, *(inner for inner in measures.stage_seconds if inner.startswith(f"{step}: ")))
+    ]
+    place = in_order.index(stage)
+    before, later = in_order[: place + 1], [each for each in in_order[place + 1 :] if _shrinks(each)]
+    fixes = ["make it cheaper"]
+    if later and not any(map(_shrinks, before)):
+        fixes.append(f"run it after {_step_name(later[0]).rpartition(': ')[2]}")
+    if measures.threads < cores_of_rank():
+        fixes.append(f"use every core with num_workers={cores_of_rank()}")
+    return f"{', '.join(fixes)}, or, if it is not random, do it once with %transform_dataset"
+
+
+def _shrinks(step: str) -> bool:
+    return any(word in step for word in ("Crop", "Resize", "MaxSize"))
+
+
+def _for_the_loops_thread(stage: str, measures: Measures, loader: Any, dataset: ImageDataset) -> str:
+    alone = "is the limit: it runs on the loop's thread, so"
+    if stage == TARGET_TRANSFORM:
+        return (
+            f"target_transform {alone} make it cheaper, or work the labels out once and pass them as labels=."
+        )
+    if stage == COLLATING and getattr(loader.collate_fn, "custom", None):
+        return f"Collation {alone} move work from collate_fn to the transform."
+    if stage == COLLATING:
+        return f"Collation {alone} ask for fewer fields, or use a larger batch_size."
+    if stage == BATCH_TRANSFORM:
+        device = str(loader.prefetcher.used_device or dataset.spec.device)
+        on_gpu = ', or give it a GPU with device="cuda"' * (device in ("auto", "cpu"))
+        return f"batch_transform {alone} move work from it to the transform{on_gpu}."
+    if measures.sends_uint8 or dataset.spec.dtype != torch.float32:
+        form = "uint8" if measures.sends_uint8 else str(dataset.spec.dtype).removeprefix("torch.")
+        return (
+            f"Copying to the device is the limit: images travel as {form}, so only a smaller size would help."
+        )
+    return 'Copying to the device is the limit: send fewer bytes, with a smaller size or dtype="float16".'
+
+
+def _for_fetching(measures: Measures, dataset: ImageDataset) -> str:
+    latency = f"at {1000 * measures.read_seconds / max(measures.reads, 1):,.1f} ms a read"
+    if not measures.requests:
+        return f"Reading from disk is the limit, {latency}: put the files, or cache_dir, on a faster one."
+    store = dataset.index.store
+    if not store.describe_cache():
+        fix = 'pass cache="auto", so that later epochs need no request'
+        if dataset.spec.cache in ("auto", "disk"):
+            fix = "the disk cache is off, so name a cache_dir that has room"
+    elif store.cache_has_room(int(dataset.index.objects.sizes.mean() * (len(dataset) - measures.reads))):
+        fix = "the disk cache ends that after one epoch, so change nothing, or run nearer to the bucket"
+    else:
+        fix = "the data outgrow the disk cache, so raise cache_size, or shrink them with %transform_dataset"
+    return f"The S3 server is the limit, {latency}: {fix}."
+
+
+def _for_decoding(dataset: ImageDataset) -> str:
+    if not dataset.memory.enabled:
+        return 'pass cache="auto", so that later epochs take decoded pixels from memory'
+    if dataset.memory.nbytes / max(len(dataset.memory), 1) * len(dataset) < memory_budget.limit:
+        return "the decoded pixels fit in memory, so later epochs are faster with no change"
+    return "the decoded pixels outgrow memory, so shrink the images once with %transform_dataset"
+
+
+# Anyone's loader
 
 
 def _from_outside(loader: Any) -> Profile:
@@ -91,12 +284,21 @@ def _from_outside(loader: Any) -> Profile:
         + ("" if workers is None else f", on {counted(workers, 'worker')}"),
     }
     in_ms = {stage: 1000 * seconds for stage, seconds in stages.items()}
-    verdict = advice.for_foreign(loader, start_share=(waits[0] - statistics.fmean(waits[later])) / sum(waits))
-    return Profile(f"{rate:,.0f} images a second", in_ms, "ms waited", verdict, facts, rate, is_whole=False)
+    advice = _for_foreign(loader, start_share=(waits[0] - statistics.fmean(waits[later])) / sum(waits))
+    return Profile(f"{rate:,.0f} images a second", in_ms, "ms waited", advice, facts, rate, is_whole=False)
+
+
+def _for_foreign(loader: Any, start_share: float) -> str:
+    workers = getattr(loader, "num_workers", None)
+    if workers is not None and workers < cores_of_rank():
+        return f"It has {workers} workers on {cores_of_rank()} cores: pass num_workers={cores_of_rank()}."
+    if workers and start_share > _STARTING_IS_SLOW and not getattr(loader, "persistent_workers", True):
+        return "Starting its workers takes much of each epoch: pass persistent_workers=True."
+    return "To see its stages, and to fuse and cache them, give its source and transform to nbloader.load."
 
 
 def _timed_batches(loader: Any) -> tuple[list[float], list[int]]:
-    """The wait for each batch, and its number of samples. Every generator ends as it began."""
+    """Returns the wait for each batch, and its number of samples. Every generator ends as it began."""
     waits: list[float] = []
     counts: list[int] = []
     generator = getattr(loader, "generator", None)
@@ -117,5 +319,11 @@ def _timed_batches(loader: Any) -> tuple[list[float], list[int]]:
 
 
 def _sample_count(batch: Any, loader: Any) -> int:
-    stacks = [tensor for tensor in tensors_in(batch) if tensor.ndim >= 4]
-    return len(stacks[0]) if stacks else getattr(loader, "batch_size", None) or 1
+    for path in paths_of("image", roles_in(batch)):
+        images = part_at(batch, path)
+        is_list = isinstance(images, list | tuple)
+        if (first := images[0] if is_list else images).ndim >= 4:  # A list of stacks holds views.
+            return len(first)
+        if is_list:
+            return len(images)
+    return getattr(loader, "batch_size", None) or 1

@@ -1,4 +1,4 @@
-"""From what a model gets back to colours."""
+"""Turns the values that a model gets back into colours."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,31 +7,34 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nbloader.decode.display import number
 from nbloader.errors import BatchError
 from nbloader.transforms.presets import IMAGENET
 
 Normalization = tuple[Sequence[float], Sequence[float]]
 _CHANNEL_COUNTS = (1, 3, 4)
 _SLACK = 0.02  # of the range: half precision and bicubic resizing overshoot a little
+_DARK = 0.25  # A deep image with no brighter value is stretched.
+_SPARED = 0.5  # per cent at each end, so that a few hot or missing pixels do not set a stretch
 
 
 class Scaling(NamedTuple):
-    """value * std + mean is a colour from 0 to 1."""
+    """A Scaling maps values to colours: value * std + mean lies from 0 to 1."""
 
     mean: Sequence[float]
     std: Sequence[float]
     caption: str
 
     def colours(self, values: np.ndarray) -> np.ndarray:
-        """HWC uint8 from HWC values."""
+        """Returns HWC uint8 for HWC values."""
         if values.dtype == np.uint8:
             return values
-        std, mean = (np.asarray(part[:3], np.float32).reshape(-1, 1, 1) for part in (self.std, self.mean))
+        std, mean = (_for_rgb(part).astype(np.float32).reshape(-1, 1, 1) for part in (self.std, self.mean))
         planes = values.transpose(2, 0, 1) * (255 * std) + (255 * mean + 0.5)
         return np.ascontiguousarray(np.nan_to_num(planes).clip(0, 255).astype(np.uint8).transpose(1, 2, 0))
 
     def fits(self, least: np.ndarray, most: np.ndarray) -> bool:
-        std, mean = np.asarray(self.std), np.asarray(self.mean)
+        std, mean = _for_rgb(self.std), _for_rgb(self.mean)
         return bool((least * std + mean >= -_SLACK).all() and (most * std + mean <= 1 + _SLACK).all())
 
 
@@ -50,7 +53,7 @@ def undoing(normalization: Normalization) -> Scaling:
 
 
 def guessed(images: Sequence[np.ndarray]) -> Scaling:
-    """The scaling that the values suggest, with a caption that says so."""
+    """Returns the scaling that the values suggest, with a caption that says so."""
     finite = [np.nan_to_num(image, posinf=0, neginf=0) for image in images if image.dtype != np.uint8]
     if not finite:
         return AS_THEY_ARE
@@ -68,8 +71,36 @@ def guessed(images: Sequence[np.ndarray]) -> Scaling:
     )
 
 
+def for_deep(images: Sequence[np.ndarray], normalization: Normalization | None) -> Scaling:
+    """Returns one scaling for deep images. It undoes the normalisation, and stretches where needed."""
+    mean, std = map(_for_rgb, normalization or ([0], [1]))
+    undone = "Normalisation undone. " * bool(normalization)
+    steps = (max(max(image.shape[:2]) // 128, 1) for image in images)
+    sample = np.concatenate(
+        [(image[::step, ::step] * std + mean).ravel() for image, step in zip(images, steps, strict=True)]
+    )
+    sample = sample[np.isfinite(sample)]
+    if not sample.size or (sample.min() >= -_SLACK and _DARK <= sample.max() <= 1 + _SLACK):
+        return Scaling(mean.tolist(), std.tolist(), undone + _GUESSES[0].caption)
+    low, high = np.percentile(sample, (_SPARED, 100 - _SPARED)).round(7).tolist()
+    if low == high:
+        low, high = min(float(sample.min()), 0), max(float(sample.max()), 0)
+    span = high - low or 1
+    caption = f"{undone}Values from {number(low)} to {number(high)} are stretched from black to white."
+    return Scaling(((mean - low) / span).tolist(), (std / span).tolist(), caption)
+
+
+def shown_bands(count: int) -> slice:
+    """Returns which of an image's bands are drawn: the first three, or else the first."""
+    return slice(3 if count >= 3 else 1)
+
+
+def _for_rgb(numbers: Sequence[float]) -> np.ndarray:
+    return np.asarray(numbers, float)[shown_bands(len(numbers))]
+
+
 def hwc(image: Any) -> np.ndarray:
-    """A PIL image, or a CHW, HWC or HW tensor or array, as three channels of uint8 or float32."""
+    """Returns a PIL image, or a CHW, HWC or HW tensor or array, as three channels of uint8 or float32."""
     if isinstance(image, Image.Image):
         return np.asarray(image.convert("RGB"))
     is_tensor = isinstance(image, torch.Tensor)
@@ -89,6 +120,6 @@ def hwc(image: Any) -> np.ndarray:
 
 
 def is_stack(values: torch.Tensor | np.ndarray) -> bool:
-    """Whether this holds many images: NCHW, NHWC, or NHW of grey ones."""
+    """Tells whether this holds many images: NCHW, NHWC, or NHW of grey ones."""
     has_channels = values.ndim == 3 and {values.shape[0], values.shape[2]} & set(_CHANNEL_COUNTS)
     return values.ndim >= 3 and not has_channels

@@ -1,4 +1,4 @@
-"""How much of its time some code spends waiting for any DataLoader.
+"""Measures how much of its time some code spends waiting for any DataLoader.
 
 Its stack is looked at from another thread. So no loader is patched, and iterators made earlier count too.
 """
@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from torch.utils.data import DataLoader
 
 from nbloader.delivery.prefetch import BatchIterator
-from nbloader.reports.timings import Profile
+from nbloader.reports.profile import Profile
 
 WAITING, WORKING = "waiting for data", "everything else"
 _INTERVAL = 0.002
@@ -73,7 +73,7 @@ class WaitWatch:
 
 
 def _iter_methods(kind: type[object]) -> Iterator[CodeType]:
-    """Starting workers is waiting too, and some frameworks' loaders are generators."""
+    """Yields each `__iter__`, since starting workers is waiting too, and some loaders are generators."""
     if code := getattr(getattr(kind, "__iter__", None), "__code__", None):
         yield code
     for subclass in kind.__subclasses__():

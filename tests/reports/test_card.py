@@ -1,9 +1,9 @@
 import gc
+import json
 import re
 import weakref
 
 import pytest
-import torch
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -12,7 +12,6 @@ from nbloader.api import build_loaders
 from nbloader.formatting import byte_size
 from nbloader.options.spec import LoaderSpec
 from nbloader.reports.card import Card
-from nbloader.reports.shapes import shapes
 from tests.support.images import textured, write_classes, write_files
 
 
@@ -98,16 +97,28 @@ def test_a_card_does_not_keep_its_loader_alive(pets):
     assert "30 images" in repr(shown)
 
 
+@pytest.fixture(scope="module")
+def boxed(tmp_path_factory):
+    images = [{"id": at, "file_name": f"{at}.png", "width": 5, "height": 4} for at in range(64)]
+    boxes = [{"image_id": at // 2, "category_id": 1, "bbox": [0, 0, 2, 2]} for at in range(128)]
+    coco = json.dumps({"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "cat"}]})
+    files = {f"{at}.png": Image.new("RGB", (5, 4)) for at in range(64)}
+    return write_files(tmp_path_factory.mktemp("boxed"), files | {"coco.json": coco})
+
+
 @pytest.mark.parametrize(
-    ("batch", "text"),
+    ("options", "text"),
     [
-        (torch.zeros(2, 3, 2, 2), "float32[64, 3, 2, 2]"),
-        ({"x": torch.zeros(2, 3), "key": ["a", "b"]}, "{x: float32[64, 3], key: 64 × str}"),
+        ({"labels": "none", "size": 2, "fields": "image"}, "float32[64, 3, 2, 2]"),
         (
-            ([torch.zeros(3, 4, 5)] * 2, [{"boxes": torch.zeros(2, 4)}] * 2),
-            "(64 × float32[3, 4, 5], 64 × {boxes: float32[2, 4]})",
+            {"labels": "none", "size": 2, "fields": {"x": "image", "key": "key"}},
+            "{x: float32[64, 3, 2, 2], key: 64 × str}",
+        ),
+        (
+            {"labels": "coco.json"},
+            "(64 × float32[3, 4, 5], 64 × {'boxes': float32[2, 4], 'labels': int64[2]})",
         ),
     ],
 )
-def test_shapes_of_a_full_batch_from_a_small_one(batch, text):
-    assert shapes(batch, stretch=(2, 64)) == text
+def test_shapes_of_a_full_batch_from_a_small_one(boxed, options, text):
+    assert text in repr(card(boxed, **options))

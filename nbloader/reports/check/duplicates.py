@@ -28,16 +28,16 @@ _AT_ONCE = 8192  # keeps arrays small, and an interrupt quick
 _ONES = np.array([bin(byte).count("1") for byte in range(256)], np.uint8)
 
 
-def sketch(image: Image.Image, turn: Orientation) -> np.ndarray:
+def sketch(image: Image.Image, orientation: Orientation) -> np.ndarray:
     small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=4).convert("YCbCr")
-    planes = turn.pixels(torch.from_numpy(np.array(small).transpose(2, 0, 1))).numpy()
+    planes = orientation.pixels(torch.from_numpy(np.array(small).transpose(2, 0, 1))).numpy()
     cell = _SIDE // _COLOUR_SIDE
     colours = planes[1:].reshape(2, _COLOUR_SIDE, cell, _COLOUR_SIDE, cell).mean(axis=(2, 4))
     return np.concatenate([planes[0].ravel(), colours.round().astype(np.uint8).ravel()])
 
 
 def groups_of_copies(digests: np.ndarray, sketches: np.ndarray, among: np.ndarray) -> list[list[int]]:
-    """The images that are the same file or look the same, in groups of two or more."""
+    """Returns the images that are the same file or look the same, in groups of two or more."""
     _, firsts, kinds = np.unique(digests[among], return_index=True, return_inverse=True)
     different = among[firsts]
     grey = sketches[different, :_GREY_BYTES]
@@ -60,7 +60,7 @@ def groups_of_copies(digests: np.ndarray, sketches: np.ndarray, among: np.ndarra
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Between two stacks of sketches, pair by pair. Other colours count as unrelated."""
+    """Compares two stacks of sketches, pair by pair. Other colours count as unrelated."""
     ours, theirs = _edges(first), _edges(second)
     apart = ((ours - theirs) ** 2).sum(axis=1) / ((ours**2).sum(axis=1) + (theirs**2).sum(axis=1) + 1)
     colours = np.abs(first[:, _GREY_BYTES:].astype(np.int16) - second[:, _GREY_BYTES:]).max(axis=1)
@@ -68,14 +68,14 @@ def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _edges(sketches: np.ndarray) -> np.ndarray:
-    """The steps between neighbouring cells. Unlike the levels, they differ between photos of one backdrop."""
+    """Returns the steps between cells. Unlike the levels, they differ between photos of one backdrop."""
     grey = sketches[:, :_GREY_BYTES].reshape(-1, _SIDE, _SIDE).astype(np.float32)
     steps = [np.diff(grey, axis=axis).reshape(-1, _SIDE * (_SIDE - 1)) for axis in (1, 2)]
     return np.concatenate(steps, axis=1)
 
 
 def _similar_pairs(sketches: np.ndarray) -> Iterator[np.ndarray]:
-    """Some pairs at a time. A pair may come again."""
+    """Yields some pairs at a time. A pair may come again."""
     count, generator = len(sketches), np.random.default_rng(0)
     edges_of_cells = _edges(np.eye(_GREY_BYTES, dtype=np.uint8))
     with progress("Comparing", _ROUNDS, "rounds") as advance:

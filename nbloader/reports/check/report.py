@@ -1,84 +1,142 @@
-"""The check's result: plain data that draws itself and saves as CSV."""
+"""The check's report is plain data that draws itself, saves as CSV and tells a load what to leave out."""
 
 import csv
 import os
+import sys
 from collections import Counter
+from contextlib import closing
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from nbloader.errors import ReadError
+from nbloader.errors import DecodeError, OptionError, ReadError
 from nbloader.formatting import counted, printable
-from nbloader.reports import markup
-from nbloader.reports.check import drawing
-from nbloader.reports.check.findings import Finding, Item, class_counts, training_part
+from nbloader.options.serialize import DEFAULT_NAME, to_magic
+from nbloader.reports import markup, tiles
+from nbloader.reports.balance import class_counts, percent, pixel_shares
+from nbloader.reports.check.findings import ERROR, WARNING, Finding, Item
 from nbloader.reports.check.scanning import Scan
+from nbloader.reports.gathering import original_tile
+from nbloader.reports.labelling import LegibleNames
+from nbloader.sources.edits import guard_cell
 
-_COLUMNS = ("kind", "severity", "group", *Item._fields, "advice")
-_GROUPS_IN_TEXT = 3
-_CLASSES_IN_TEXT = 12
+ClassRow = tuple[str, int, str]
+_COLUMNS = ("kind", "severity", "group", *Item._fields, "advice", "drop")
+_REASONS = {
+    "broken": "broken",
+    "not_finite": "not finite",
+    "mask_size": "with a mask of another size",
+    "conflict": "with conflicting labels",
+    "leak": "leaked",
+    "duplicate": "copied exactly",
+    "near_duplicate": "copied exactly",
+}
+_COLOURS = {ERROR: markup.FAILURE, WARNING: markup.WARNING}
+_SIDE = 104
+_GROUPS_IN_TEXT, _CLASSES_IN_TEXT = 3, 12
+_GROUPS_DRAWN, _IMAGES_IN_GROUP = 6, 3
+_LISTED_IN_VIEW, _NAMES_IN_LINE = 4, 4
+_CLASSES_AT_EACH_END = 9
 
 
 class Report:
-    """What `check` found.
+    """A Report holds what `check` found. A load takes it as `exclude`.
 
     findings       worst first: kind, severity, title, advice, and groups of (split, key, label, detail)
     class_counts   {split: {class: images or boxes}}
     sizes, modes   how many images have each (width, height), and each format and mode
-    mean, std      of each channel over the training images, where white is 1
+    mean, std      of each band over the training images, as they load: white is 1 for 8-bit images
     """
 
-    def __init__(self, scan: Scan, findings: list[Finding]) -> None:
+    def __init__(self, scan: Scan, findings: list[Finding], training_loader: Any) -> None:
         self.findings = findings
         self.count = len(scan.sizes)
-        self.class_counts = {part.split: class_counts(part) for part in scan.parts}
+        self.class_counts = {
+            split.name: class_counts(split.dataset.index, split.all_rows) for split in scan.splits
+        }
         self.sizes = Counter(map(tuple, scan.sizes[scan.decodes].tolist()))
         self.modes = Counter(filter(None, scan.modes))
         self.mean, self.std = _mean_and_std(scan)
-        self._source = ", ".join(dict.fromkeys(part.dataset.root for part in scan.parts))
+        self._datasets = {split.name: split.dataset for split in scan.splits}  # for the gallery
+        self._source = ", ".join(dict.fromkeys(split.dataset.root for split in scan.splits))
         self._facts = _facts(scan, self)
-        self._thumbnails = drawing.thumbnails(scan, findings)
+        self._thumbnails = _thumbnails(scan, findings)
+        self._dropped: dict[tuple[str, str], str] = {}  # the first reason for each split and key
+        for finding in sorted(
+            findings, key=lambda finding: finding.kind == "leak" or finding.severity != ERROR
+        ):
+            for item in finding.dropped:
+                self._dropped.setdefault((item.split, item.key), _REASONS[finding.kind])
+        self._load_line, self._caveats = _load_line(scan, training_loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_datasets": {}}
 
     @property
     def normalize(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """For `load(..., normalize=report.normalize)`."""
+        """This is what `load(..., normalize=report.normalize)` takes."""
         return self.mean, self.std
 
     def rows(self) -> list[dict[str, Any]]:
-        """A dict for each file or class of each finding, as `pandas.DataFrame` takes them."""
+        """Returns a dict for each file or class of each finding, as `pandas.DataFrame` takes them.
+
+        `drop` says whether `exclude=report` leaves the file out.
+        """
         return [
-            dict(zip(_COLUMNS, (finding.kind, finding.severity, number, *item, finding.advice), strict=True))
+            dict(zip(_COLUMNS, (*values, self._drops(item)), strict=True))
             for finding in self.findings
             for number, group in enumerate(finding.groups, 1)
             for item in group
+            for values in [(finding.kind, finding.severity, number, *item, finding.advice)]
         ]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes `rows()` as CSV."""
+        """Writes `rows()` as CSV, which `exclude` also takes."""
         try:
             # With the byte order mark, Excel reads accents rightly.
             with open(
                 os.path.expanduser(path), "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
             ) as file:
-                csv.writer(file).writerows([_COLUMNS, *(map(_as_text, row.values()) for row in self.rows())])
+                csv.writer(file).writerows(
+                    [_COLUMNS, *(map(guard_cell, row.values()) for row in self.rows())]
+                )
         except OSError as error:
             raise ReadError(
                 f"{path} cannot be written: {error.strerror}. Name a file in a local folder."
             ) from None
 
+    def _drops(self, item: Item) -> bool:
+        return (item.split, item.key) in self._dropped
+
     def _totals(self) -> list[str]:
         found = counted(len(self.findings), "finding") if self.findings else "nothing wrong found"
         return [f"{counted(self.count, 'image')} checked", found]
+
+    def _about_dropping(self) -> tuple[str, list[str]]:
+        """Returns a sentence on what `exclude=report` drops, and the lines that load the rest."""
+        reasons = Counter({key: reason for (_, key), reason in self._dropped.items()}.values())
+        listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+        name = next(iter(_variables_holding(self)), None)
+        text = f"exclude={name or 'report'} would drop {counted(reasons.total(), 'file')}: {listed}."
+        keeping = (
+            "" if name else " Keep this report in a variable first, as in report = %check_dataset loader."
+        )
+        lines = [f"{self._load_line} --exclude {name or 'report'}"] if self._load_line else []
+        return f"{text} No file is changed.{self._caveats}{keeping}", lines
 
     def __repr__(self) -> str:
         lines = [f"{self._source}: {', '.join(self._totals())}"]
         for finding in self.findings:
             lines.append(f"  {finding.severity.capitalize():<9} {finding.title}. {finding.advice}")
-            lines += [f"{'':<12}{drawing.line(group)}" for group in finding.groups[:_GROUPS_IN_TEXT]]
+            lines += [f"{'':<12}{self._line(group)}" for group in finding.groups[:_GROUPS_IN_TEXT]]
             if (more := len(finding.groups) - _GROUPS_IN_TEXT) > 0:
                 lines.append(f"{'':<12}and {more:,} more")
+        if self._dropped:
+            text, code = self._about_dropping()
+            lines += [f"  {'Drop':<9} {text}", *(f"{'':<12}{line}" for line in code)]
         facts = dict(self._facts)
-        if classes := drawing.class_rows(self.class_counts):
+        if classes := _class_rows(self.class_counts):
             listed = ", ".join(f"{name} {text}" for name, _, text in classes[:_CLASSES_IN_TEXT])
             facts = {"Classes": listed + ", ..." * (len(classes) > _CLASSES_IN_TEXT)} | facts
         return "\n".join(map(printable, lines + [f"  {name:<9} {text}" for name, text in facts.items()]))
@@ -87,33 +145,132 @@ class Report:
         facts: dict[str, object] = dict(self._facts)
         if "Channels" in facts:
             facts["Channels"] = markup.code(facts["Channels"])
-        if classes := drawing.class_rows(self.class_counts):
-            facts["Classes"] = drawing.class_bars(classes, list(self.class_counts))
-        return str(
-            markup.panel(
-                markup.heading(self._source, *self._totals()),
-                *(drawing.finding_html(finding, self._thumbnails) for finding in self.findings),
-                markup.tag("div", markup.facts(facts.items()), style="margin-top:12px"),
+        if classes := _class_rows(self.class_counts):
+            facts["Classes"] = _class_bars(classes, list(self.class_counts))
+        notes = [self._finding_html(finding) for finding in self.findings]
+        if self._dropped:
+            text, code = self._about_dropping()
+            lines = (markup.tag("div", markup.code(line), style="user-select:all") for line in code)
+            notes.insert(0, markup.note(markup.join(text, *lines), colour=markup.ACCENT))
+        table = markup.tag("div", markup.facts(facts.items()), style="margin-top:12px")
+        return str(markup.panel(markup.heading(self._source, *self._totals()), *notes, table))
+
+    def _finding_html(self, finding: Finding) -> markup.Html:
+        in_view = _GROUPS_DRAWN if finding.numbers else _LISTED_IN_VIEW
+        if finding.numbers:
+            pairs = zip(finding.groups[:in_view], finding.numbers, strict=False)
+            shown = markup.tag("div", *(self._side_by_side(*pair) for pair in pairs), style="margin-top:6px")
+            drawn = [number for group in finding.numbers[:in_view] for number in group[:_IMAGES_IN_GROUP]]
+            legend = tiles.legend_of(self._thumbnails[number] for number in drawn)
+            shown = markup.join(shown, markup.legend(legend))
+        else:
+            shown = self._lines(finding.groups[:in_view])
+        more: object = ""
+        if rest := finding.groups[in_view:]:
+            end = markup.muted("report.save(path) writes them all.") if rest[markup.LISTED_ITEMS :] else ""
+            more = markup.folded(f"{len(rest):,} more", self._lines(rest[: markup.LISTED_ITEMS]), end)
+        title = markup.tag("div", markup.tag("b", f"{finding.title}."), " ", markup.muted(finding.advice))
+        colour = _COLOURS.get(finding.severity, markup.NEUTRAL)
+        return markup.note(markup.join(title, shown, more), colour=colour)
+
+    def _side_by_side(self, group: list[Item], numbers: list[int]) -> markup.Html:
+        frame = f"height:{_SIDE}px;line-height:{_SIDE}px;margin-bottom:3px"
+        inline = "display:inline-block;vertical-align:top"
+        figures = []
+        for item, number in zip(group[:_IMAGES_IN_GROUP], numbers, strict=False):
+            tile = self._thumbnails[number]
+            parts = [
+                markup.tag("div", markup.picture(tiles.png(Image.fromarray(tile.image))), style=frame),
+                markup.tag("div", item.key),
+                markup.muted(_remark(item)),
+                markup.tag("div", markup.tag("b", "drop")) if self._drops(item) else "",
+            ]
+            style = (
+                f"{inline};width:{_SIDE + 16}px;margin:0 3px;font-size:11px;line-height:1.3;text-align:center"
             )
+            figures.append(markup.tag("div", *parts, style=style, title=tile.tooltip))
+        if more := len(group) - len(figures):
+            figures.append(markup.tag("div", markup.muted(f"+{more:,}"), style=f"{inline};{frame}"))
+        style = f"{inline};margin:0 8px 6px 0;padding:6px 3px;border:{markup.RULE};border-radius:4px"
+        return markup.tag("div", *figures, style=style)
+
+    def _lines(self, groups: list[list[Item]]) -> markup.Html:
+        return markup.join(*(markup.tag("div", markup.code(self._line(group))) for group in groups))
+
+    def _line(self, group: list[Item]) -> str:
+        names = [
+            f"{item.key or item.label} ({_remark(item)}{', drop' * (len(group) > 1 and self._drops(item))})"
+            for item in group[:_NAMES_IN_LINE]
+        ]
+        return " = ".join(names) + (f" and {len(group) - len(names):,} more" if group[len(names) :] else "")
+
+
+def _remark(item: Item) -> str:
+    """Describes an item, without what its key or its class's name says already."""
+    said = ["", *item.key.split("/")[:-1]] if item.key else ["", item.label]
+    return ", ".join(each for each in (item.split, item.label, item.detail) if each not in said)
+
+
+def _thumbnails(scan: Scan, findings: list[Finding]) -> dict[int, tiles.Tile]:
+    """Draws the images that the report shows. It does so at once, so that a report needs no source later."""
+    groups = (group for finding in findings for group in finding.numbers[:_GROUPS_DRAWN])
+    drawn = {number for group in groups for number in group[:_IMAGES_IN_GROUP]}
+    found, names = {}, LegibleNames.of(scan.splits[scan.training].dataset)
+    for split, span in scan.spans():
+        numbers, pipeline = (
+            sorted(number for number in drawn if span.start <= number < span.stop),
+            split.pipeline,
         )
+        rows = [split.rows[number - span.start] for number in numbers]
+        with closing(pipeline.fetched(rows, private=True)) as samples:
+            for number, fetched in zip(numbers, samples, strict=True):
+                try:
+                    found[number] = original_tile(pipeline, fetched, names, _SIDE)
+                except DecodeError:  # The mask is at fault, so the image is drawn without it.
+                    assert fetched.files
+                    thumbnail = np.asarray(fetched.files["image"].thumbnail(_SIDE))
+                    found[number] = tiles.Tile(thumbnail, tooltip=fetched.key)
+    return found
+
+
+def _load_line(scan: Scan, loader: Any) -> tuple[str, str]:
+    """Returns the magic that loads the checked data again, if there is one, and what to know about it."""
+    datasets = [split.dataset for split in scan.splits]
+    spec = getattr(loader, "spec", datasets[scan.training].spec)
+    if len({dataset.root for dataset in datasets}) > 1:
+        return "", " These splits come from different sources, and a key is dropped from any that has it."
+    caveat = " It takes the place of this load's exclude, so check a load without that to drop both."
+    names = [name.removeprefix("train_") for name in _variables_holding(loader) if hasattr(loader, "dataset")]
+    try:
+        line = to_magic(spec.replace(exclude=None), min(names, key=len, default=DEFAULT_NAME))
+    except OptionError:  # One of its options cannot be written down.
+        line = ""
+    return line, caveat * (spec.exclude is not None)
+
+
+def _variables_holding(value: Any) -> list[str]:
+    variables = list(vars(sys.modules["__main__"]).items())
+    return [name for name, held in variables if held is value and not name.startswith("_")]
 
 
 def _mean_and_std(scan: Scan) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each image counts alike, whatever its size, as it does in training."""
-    span = training_part(scan)[1]
-    moments = scan.moments[span][scan.decodes[span] & np.isfinite(scan.moments[span]).all(axis=(1, 2))]
-    if not len(moments):
+    """Averages over the training images. Each counts alike, whatever its size, as it does in training."""
+    if not scan.moments:
         return (), ()
-    mean, square = moments.mean(axis=0)
+    count, total = max(scan.moments.values(), key=lambda entry: entry[0])
+    mean, square = total / count
     std = np.sqrt(np.maximum(square - mean**2, 0))
-    return tuple(float(f"{each:.4g}") for each in mean), tuple(float(f"{each:.4g}") for each in std)
+    # A mean far from zero needs as many decimals as its deviation has.
+    digits = 4 + np.log10(np.maximum(abs(mean) / np.where(std > 0, std, np.inf), 1)).astype(int) // 2 * 2
+    means = (float(f"{each:.{count}g}") for each, count in zip(mean, digits, strict=True))
+    return tuple(means), tuple(float(f"{each:.4g}") for each in std)
 
 
 def _facts(scan: Scan, report: Report) -> dict[str, str]:
     facts = {}
-    if any(part.split for part in scan.parts):
-        facts["Splits"] = ", ".join(f"{part.split} {len(part.rows):,}" for part in scan.parts)
-        if len(scan.parts) == 1:
+    if any(split.name for split in scan.splits):
+        facts["Splits"] = ", ".join(f"{split.name} {len(split.rows):,}" for split in scan.splits)
+        if len(scan.splits) == 1:
             facts["Splits"] += ". To find leaks, check all the splits together."
     if not len(sizes := scan.sizes[scan.decodes]):
         return facts
@@ -127,14 +284,30 @@ def _facts(scan: Scan, report: Report) -> dict[str, str]:
     extremes = " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (ratios.min(), ratios.max())))
     facts["Shapes"] = f"{counts}; width over height {extremes}"
     facts["Modes"] = ", ".join(f"{count:,} {mode}" for mode, count in report.modes.most_common())
+    said = {finding.advice for finding in report.findings}
+    if depth := [found.text for found in scan.depth.findings() if found.text not in said]:
+        facts["Depth"] = " ".join(depth)
+    if scan.mask_shares:
+        classes = LegibleNames.of(scan.splits[scan.training].dataset).mask_classes
+        shares = list(pixel_shares(list(scan.mask_shares.values()), classes).items())
+        first = ", ".join(f"{name} {percent(share)}" for name, share in shares[: 3 * _CLASSES_IN_TEXT])
+        facts["Pixels"] = first + ", ..." * (len(shares) > 3 * _CLASSES_IN_TEXT)
     if report.mean:
         facts["Channels"] = f"normalize={report.normalize}"
     return facts
 
 
-def _as_text(value: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(
-        ("=", "+", "-", "@", "\t", "\r", "\n")
-    )
-    return f"'{value}" if is_formula else value
+def _class_rows(counts: dict[str, dict[str, int]]) -> list[ClassRow]:
+    """Returns the classes, the largest first, with their counts in each split."""
+    names = dict.fromkeys(name for its in counts.values() for name in its)
+    amounts = {name: [its.get(name, 0) for its in counts.values()] for name in names}
+    rows = [(name, sum(each), " / ".join(f"{count:,}" for count in each)) for name, each in amounts.items()]
+    return sorted(rows, key=lambda row: -row[1])
+
+
+def _class_bars(rows: list[ClassRow], splits: list[str]) -> markup.Html:
+    legend = [" / ".join(splits)] if len(splits) > 1 else []
+    if len(rows) > 2 * _CLASSES_AT_EACH_END:
+        legend.append(f"the {_CLASSES_AT_EACH_END} largest and smallest of {len(rows):,}")
+        rows = rows[:_CLASSES_AT_EACH_END] + rows[-_CLASSES_AT_EACH_END:]
+    return markup.join(markup.muted("; ".join(legend)), markup.bars(rows))

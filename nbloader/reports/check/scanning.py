@@ -1,10 +1,12 @@
-"""The one pass: each file is decoded, on every core, and leaves a few hundred bytes of measurements."""
+"""Makes the check's one pass. Each file is decoded, on every core, and leaves a few hundred bytes."""
 
 import hashlib
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Hashable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,107 +14,219 @@ import numpy as np
 from PIL import Image, ImageStat
 
 from nbloader.decode import formats
+from nbloader.decode.depth import DepthSurvey
 from nbloader.decode.image import EncodedImage
+from nbloader.decode.masks import MaskSizeError, MaskValueError
 from nbloader.errors import DecodeError
 from nbloader.loader.dataset import ImageDataset
+from nbloader.loader.pipeline import Pipeline
 from nbloader.machine import usable_cores
 from nbloader.progress import progress
+from nbloader.reports.balance import mask_shares
 from nbloader.reports.check.duplicates import SKETCH_BYTES, sketch
+from nbloader.reports.scaling import shown_bands
 from nbloader.resources import ThreadPool
+from nbloader.sample import FieldKind, Sample
 
-#: Channels are measured at no less than this side, which is about what a model sees.
+#: Bands are measured at no less than this side, which is about what a model sees.
 _MEASURED_SIDE = 224
+_EVEN = 0.5 / 255  # An 8-bit image that deviates less than this has one colour.
 
 
-class Part(NamedTuple):
-    split: str
+class CheckedSplit(NamedTuple):
+    """A CheckedSplit is one of the loaders or datasets that were given to the check."""
+
+    name: str
     dataset: ImageDataset
-    rows: np.ndarray
+    rows: np.ndarray  # those to read: each file once for each label that it has
+    all_rows: np.ndarray  # with those that are repeated for oversampling
+
+    @classmethod
+    def of(cls, name: str, dataset: ImageDataset, rows: np.ndarray) -> "CheckedSplit":
+        index = dataset.index
+        firsts: dict[Hashable, int] = {}
+        for row in np.unique(rows).tolist():
+            label = index.labels[row].tobytes() if isinstance(index.labels, np.ndarray) else None
+            firsts.setdefault((index.key(row), label), row)
+        return cls(name, dataset, np.array(list(firsts.values()), np.int64), rows)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """A pipeline that leaves the images encoded."""
+        return replace(self.dataset.pipeline_with(None), transform=None)
+
+
+@dataclass
+class ImageMeasures:
+    """ImageMeasures holds what one sample leaves. One whose image does not load has only its `fault`."""
+
+    fault: tuple[str, str] | None = None  # the kind of finding, and the cause
+    size: tuple[int, int] = (0, 0)
+    mode: str = ""
+    digest: int = 0
+    sketch: np.ndarray | int = 0
+    moments: np.ndarray = field(default_factory=lambda: np.zeros((2, 0)))  # each band's mean and mean square
+    is_finite: bool = True
+    is_blank: bool = False
+    mask_shares: dict[int, float] | None = None
 
 
 class Scan:
-    """The images of all parts, numbered in a row. One that does not decode has only its entry in `broken`."""
+    """A Scan holds the measurements of all the splits' images, which are numbered in a row."""
 
-    def __init__(self, parts: list[Part]) -> None:
-        self.parts = parts
-        self.starts = [0, *accumulate(len(part.rows) for part in parts)]
+    def __init__(self, splits: list[CheckedSplit]) -> None:
+        self.splits = splits
+        self.training = next((at for at, split in enumerate(splits) if split.name == "train"), 0)
+        self.starts = [0, *accumulate(len(split.rows) for split in splits)]
         count = self.starts[-1]
-        self.broken: dict[int, str] = {}  # the cause
+        self.faults: dict[int, tuple[str, str]] = {}
         self.digests = np.zeros(count, np.uint64)
-        self.sizes = np.zeros((count, 2), np.int64)  # upright width and height
+        self.sizes = np.zeros((count, 2), np.int64)  # upright width and height; 0 where it does not load
         self.modes = [""] * count
-        self.moments = np.zeros((count, 2, 3))  # each channel's mean and mean square, where white is 1
+        self.bands = np.zeros(count, np.int32)
+        self.is_finite, self.is_blank = np.ones(count, bool), np.zeros(count, bool)
         self.sketches = np.zeros((count, SKETCH_BYTES), np.uint8)
+        self.mask_shares: dict[int, dict[int, float]] = {}
+        #: By number of bands: how many finite training images have it, and the sum of their moments.
+        self.moments: dict[int, tuple[int, np.ndarray]] = {}
+        self.depth = DepthSurvey(splits[self.training].dataset.decoding)
 
     @property
     def decodes(self) -> np.ndarray:
         return self.sizes[:, 0] > 0
 
-    def locate(self, number: int) -> tuple[Part, int]:
-        """An image's part, and its row in that part's dataset."""
+    def locate(self, number: int) -> tuple[CheckedSplit, int]:
+        """Returns an image's split, and its row in that split's dataset."""
         at = bisect_right(self.starts, number) - 1
-        return self.parts[at], int(self.parts[at].rows[number - self.starts[at]])
+        return self.splits[at], int(self.splits[at].rows[number - self.starts[at]])
 
-    def spans(self) -> list[tuple[Part, slice]]:
-        return [(part, slice(*self.starts[at : at + 2])) for at, part in enumerate(self.parts)]
+    def spans(self) -> list[tuple[CheckedSplit, slice]]:
+        return [(split, slice(*self.starts[at : at + 2])) for at, split in enumerate(self.splits)]
 
-    def measure(self, number: int, picture: EncodedImage) -> None:
-        try:
-            stored = picture.orientation.size(*picture.size)
-            pixels = picture.part((0, 0, *stored), min(stored) / _MEASURED_SIDE)
-        except DecodeError as error:
-            self.broken[number] = _cause(error, picture)
-            return
-        if pixels.dtype == np.uint8:
-            image = Image.fromarray(pixels)
-            levels = ImageStat.Stat(image)
-            self.moments[number] = np.array([levels.sum, levels.sum2]) / [[255], [255**2]] / levels.count
-        else:
-            image = _stretched(pixels)
-            values = pixels.reshape(-1, 3).astype(float)
-            with np.errstate(invalid="ignore"):
-                self.moments[number] = values.mean(axis=0), (values**2).mean(axis=0)
-        is_array = picture.data.startswith(formats.NPY_MAGIC)
-        self.modes[number] = f"NPY {pixels.dtype}" if is_array else _mode(picture.data)
-        self.digests[number] = int.from_bytes(hashlib.sha256(picture.data).digest()[:8], "big")
-        self.sketches[number] = sketch(image, picture.orientation)
-        self.sizes[number] = picture.size
+    def add(self, number: int, found: ImageMeasures) -> None:
+        self.digests[number], self.sizes[number], self.modes[number] = found.digest, found.size, found.mode
+        self.is_finite[number], self.is_blank[number] = found.is_finite, found.is_blank
+        self.sketches[number] = found.sketch
+        self.bands[number] = bands = found.moments.shape[1]
+        if found.fault:
+            self.faults[number] = found.fault
+        if found.mask_shares is not None:
+            self.mask_shares[number] = found.mask_shares
+        if (
+            bands
+            and found.is_finite
+            and self.starts[self.training] <= number < self.starts[self.training + 1]
+        ):
+            count, total = self.moments.get(bands, (0, 0.0))
+            self.moments[bands] = count + 1, total + found.moments
 
 
-def scan(parts: list[Part]) -> Scan:
-    found, cores = Scan(parts), usable_cores()
-    pool, pending = ThreadPool("check", cores), deque[Future[None]]()
+def scan(splits: list[CheckedSplit]) -> Scan:
+    found, cores = Scan(splits), usable_cores()
+    pool, pending = ThreadPool("check", cores), deque[tuple[int, Future[ImageMeasures]]]()
     with progress("Checking", found.starts[-1], "images") as advance:
 
         def wait_until(most: int) -> None:
             while len(pending) > most:
-                pending.popleft().result()
+                number, future = pending.popleft()
+                found.add(number, future.result())
                 advance(1)
 
         try:
-            for part, span in found.spans():
-                with closing(part.dataset.pipeline.fetched(part.rows, private=True)) as samples:
+            for split, span in found.spans():
+                pipeline = split.pipeline
+                with closing(pipeline.fetched(split.rows, private=True)) as samples:
                     for number, sample in enumerate(samples, span.start):
-                        pending.append(pool.submit(found.measure, number, sample.files["image"]))
+                        pending.append((number, pool.submit(_measure, pipeline, sample, found.depth)))
                         wait_until(4 * cores)
             wait_until(0)
         finally:
-            for future in pending:
+            for _, future in pending:
                 future.cancel()
     return found
 
 
-def _cause(error: DecodeError, picture: EncodedImage) -> str:
-    """Without the name and the advice, which the report gives once."""
-    return str(error).removeprefix(f"{picture.name} does not decode: ").rpartition(". Mend")[0] or str(error)
+def _measure(pipeline: Pipeline, fetched: Sample, depth: DepthSurvey) -> ImageMeasures:
+    if not fetched.files:
+        return ImageMeasures(("broken", fetched.error.cause if fetched.error else ""))
+    try:
+        found = _measure_image(fetched.files["image"], fetched.key, depth)
+        if not found.fault and len(pipeline.kinds) > 1:
+            _measure_mask(pipeline, fetched, found)
+        return found
+    finally:
+        fetched.files = None  # Whoever still holds the sample must not hold its pixels.
 
 
-def _mode(data: bytes) -> str:
-    image = formats.open_image(data)
-    return f"{image.format} {image.mode}"
+def _measure_image(image: EncodedImage, key: str, depth: DepthSurvey) -> ImageMeasures:
+    try:
+        width, height = image.orientation.size(*image.size)
+        pixels = image.part((0, 0, width, height), min(width, height) / _MEASURED_SIDE)
+    except DecodeError as error:
+        with suppress(DecodeError):
+            image.read_stored()
+            return ImageMeasures(("needs_option", error.cause))
+        return ImageMeasures(("broken", error.cause))
+
+    digest = int.from_bytes(hashlib.sha256(image.data).digest()[:8], "big")
+    found = ImageMeasures(size=image.size, digest=digest)
+    content = pixels
+    if depth.could_be_deep(image):
+        try:
+            stored = image.read_stored()
+        except DecodeError as error:
+            return ImageMeasures(("broken", error.cause))
+        depth.add(image, key, stored)
+        found.mode = f"{stored.about.format} {stored.about.mode}"
+        # Options can flatten a sound deep file, so its own values say whether it is blank or a copy.
+        if stored.about.dtype.itemsize > 1 or pixels.dtype != np.uint8:
+            content = stored.array()
+    else:
+        header = formats.open_image(image.data)
+        found.mode = f"{header.format} {header.mode}"
+
+    if pixels.dtype == np.uint8:
+        levels = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+        sums = ImageStat.Stat(levels)
+        found.moments = np.array([sums.sum, sums.sum2]) / [[255], [255**2]] / sums.count
+        found.is_blank = bool((found.moments[1] - found.moments[0] ** 2 < _EVEN**2).all())
+    else:
+        found.is_finite = bool(np.isfinite([pixels.min(), pixels.max()]).all())
+        values = _thinned(pixels).reshape(-1, pixels.shape[2]).astype(float)
+        with np.errstate(invalid="ignore"):
+            found.moments = np.array([values.mean(axis=0), (values**2).mean(axis=0)])
+    if content is not pixels or pixels.dtype != np.uint8:
+        found.is_blank = found.is_finite and bool((content == content[0, 0]).all())
+        levels = _stretched(_thinned(content)[:, :, shown_bands(content.shape[2])])
+    found.sketch = sketch(levels, image.orientation)
+    return found
+
+
+def _measure_mask(pipeline: Pipeline, fetched: Sample, found: ImageMeasures) -> None:
+    """Makes the rest of the sample, which decodes its mask, outlines and stored fields."""
+    try:
+        sample = pipeline.make_one(fetched)
+    except DecodeError as error:
+        kinds: dict[type, str] = {MaskSizeError: "mask_size", MaskValueError: "mask_values"}
+        assert fetched.files
+        whose = "its mask does not decode: " * (type(error) not in kinds and "mask" in fetched.files)
+        found.fault = kinds.get(type(error), "broken"), whose + error.cause
+        return
+    mask = sample.fields.get("mask")
+    if sample.kinds.get("mask") is FieldKind.MASK:
+        found.mask_shares = mask_shares(mask)
+    elif mask is not None and getattr(mask, "ndim", 0) >= 2:  # A stored mask of another size still loads.
+        sizes = "{}×{}, but the image is {}×{}".format(mask.shape[-1], mask.shape[-2], *found.size)
+        found.fault = "mask_size", f"its mask is {sizes}"
+
+
+def _thinned(pixels: np.ndarray) -> np.ndarray:
+    step = max(min(pixels.shape[:2]) // (2 * _MEASURED_SIDE), 1)
+    return pixels[::step, ::step]
 
 
 def _stretched(pixels: np.ndarray) -> Image.Image:
-    finite = np.nan_to_num(pixels, posinf=0, neginf=0).astype(float)
+    finite = np.nan_to_num(pixels.astype(float), posinf=0, neginf=0)
     low, span = finite.min(), np.ptp(finite) or 1
-    return Image.fromarray(((finite - low) * (255 / span)).round().astype(np.uint8))
+    levels = ((finite - low) * (255 / span)).round().astype(np.uint8)
+    return Image.fromarray(levels[:, :, 0] if levels.shape[2] == 1 else levels)
