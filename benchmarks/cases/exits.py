@@ -16,6 +16,7 @@ from tests.support.made_up_s3 import MadeUpS3
 
 RUNS = 100
 AT_ONCE = 4
+TIMED_RUNS = 3
 INTERRUPTS = 140
 
 
@@ -26,7 +27,9 @@ def exits():
         for delay in delays:
             server.gate = lambda request, delay=delay: request.key and time.sleep(delay())
             runs += run_scripts("s3://bucket", server.endpoint, RUNS // len(delays), AT_ONCE)[0]
-    torchs_own = statistics.median(run["seconds"] for run in run_scripts(None, None, AT_ONCE, AT_ONCE)[0])
+        # Runs that share the cores slow one another, so these are timed one by one.
+        timed = run_scripts("s3://bucket", server.endpoint, TIMED_RUNS)[0]
+    torchs_own = statistics.median(run["seconds"] for run in run_scripts(None, None, TIMED_RUNS)[0])
     detail = f"of {len(runs)}"
     yield Figure(
         "aborts and other wrong exit codes",
@@ -38,7 +41,7 @@ def exits():
     yield Figure(
         "exit handlers left out", sum(not run["handled"] for run in runs), "runs", at_most=0, detail=detail
     )
-    slowest = max(run["seconds"] for run in runs)
+    slowest = max(run["seconds"] for run in timed)
     yield Figure(
         "slowest exit beyond torch's own",
         slowest - torchs_own,

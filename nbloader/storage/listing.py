@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 VERSION_BYTES = 16
-_CHUNK = 65536
+_CHUNK = 8192  # strings at a time, so that the arrays of indices stay small
 
 
 class PackedStrings(Sequence[str]):
@@ -21,10 +21,7 @@ class PackedStrings(Sequence[str]):
     @classmethod
     def of(cls, strings: Iterable[str]) -> "PackedStrings":
         # surrogateescape carries local file names that are not UTF-8.
-        return cls._of_bytes([string.encode(errors="surrogateescape") for string in strings])
-
-    @classmethod
-    def _of_bytes(cls, pieces: list[bytes]) -> "PackedStrings":
+        pieces = [string.encode(errors="surrogateescape") for string in strings]
         offsets = np.zeros(len(pieces) + 1, np.int64)
         np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=offsets[1:])
         return cls(b"".join(pieces), offsets)
@@ -35,12 +32,15 @@ class PackedStrings(Sequence[str]):
         return cls(b"".join(part.text for part in parts), np.cumsum(np.concatenate(lengths)))
 
     def take(self, rows: np.ndarray) -> "PackedStrings":
-        parts = []
+        rows, text = np.asarray(rows, np.int64), np.frombuffer(self.text, np.uint8)
+        starts = self.offsets[:-1][rows]
+        lengths = self.offsets[1:][rows] - starts
+        offsets, pieces = np.concatenate([[0], np.cumsum(lengths)]), []
         for first in range(0, len(rows), _CHUNK):
-            chunk = rows[first : first + _CHUNK]
-            spans = zip(self.offsets[chunk].tolist(), self.offsets[chunk + 1].tolist(), strict=True)
-            parts.append(self._of_bytes([self.text[start:stop] for start, stop in spans]))
-        return self.join(parts)
+            chunk, ends = slice(first, first + _CHUNK), offsets[first : first + _CHUNK + 1]
+            shifts = np.repeat(starts[chunk] - ends[:-1], lengths[chunk])
+            pieces.append(text[np.arange(ends[0], ends[-1]) + shifts].tobytes())
+        return PackedStrings(b"".join(pieces), offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

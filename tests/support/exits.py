@@ -4,6 +4,7 @@ Each run is forked after one import of torch, which keeps a hundred of them chea
 """
 
 import atexit
+import gc
 import json
 import os
 import subprocess
@@ -38,7 +39,7 @@ def _script(source, endpoint, report, linger):
 
     atexit.register(os.write, report, b" handled")
     if source:
-        for _ in nbloader.load(source, endpoint=endpoint, size=16, batch_size=4, cache="off"):
+        for _ in nbloader.load(source, endpoint=endpoint, transform="none", batch_size=4, cache="off"):
             break
     sys.lingering = _Lingering(linger)
     os.write(report, str(time.time()).encode())
@@ -46,12 +47,17 @@ def _script(source, endpoint, report, linger):
 
 
 def _main(source, endpoint, runs, at_once, linger, guarded):
-    import botocore.session  # noqa: F401
     import s3torchconnector  # noqa: F401
 
     import nbloader.api
     import nbloader.resources
+    from nbloader.storage.s3.access import S3Settings
 
+    if source:
+        S3Settings(
+            endpoint, None, None, False, 60
+        ).new_client()  # It reads boto3's models, and sends nothing.
+    gc.freeze()  # Or each run would copy all of torch's objects as it ends.
     if not guarded:
         nbloader.resources.guarded_at_exit = lambda work: work()
     reports, results = {}, []
