@@ -54,14 +54,18 @@ def loaders_over(splits: dict[str | None, Index], spec: LoaderSpec) -> dict[str 
     return {split: _loader(index, spec, among_splits=True) for split, index in splits.items()}
 
 
-def _splits(spec: LoaderSpec, *, all_splits: bool) -> dict[str | None, Index]:
-    # These fail before a long listing, and not after it.
+def check_options(spec: LoaderSpec) -> None:
+    """Raises for options that cannot work, before a long listing and not after it."""
     check_device(spec.device)
     if spec.shuffle is False and spec.sampling != "uniform" and spec.split not in HELD_OUT:
         raise OptionError(
             f"sampling={spec.sampling!r} draws at random, so it does not combine with shuffle=False. "
             "Leave one of them out."
         )
+
+
+def _splits(spec: LoaderSpec, *, all_splits: bool) -> dict[str | None, Index]:
+    check_options(spec)
     return find_samples(spec, all_splits=all_splits)
 
 
