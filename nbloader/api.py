@@ -7,10 +7,9 @@ from nbloader.delivery.transfer import check_device
 from nbloader.errors import OptionError, warn_of
 from nbloader.loader.dataset import ImageDataset
 from nbloader.loader.loader import Loader, Origin
-from nbloader.loader.splits import one_split
 from nbloader.machine import cores_of_rank
 from nbloader.options.spec import HELD_OUT, LoaderSpec, Source
-from nbloader.sources.finding import find_samples
+from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import Index
 from nbloader.transforms.evaluation import transform_for
 

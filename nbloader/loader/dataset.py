@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +17,10 @@ from nbloader.errors import DecodeError, Note, OptionError, did_you_mean, warn, 
 from nbloader.loader.cache import MemoryCache
 from nbloader.loader.collate import Collate, Fields, Items, arranged, names_in
 from nbloader.loader.pipeline import Pipeline
-from nbloader.loader.splits import one_split
 from nbloader.options.spec import DEFAULT_FIELDS, FIELDS, OPTIONS, LoaderSpec, Source
 from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.finding import find_samples
+from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import UNLABELLED, Index
 from nbloader.storage.opening import open_file
 from nbloader.transforms.compiler import compile_transform
@@ -135,7 +135,7 @@ class ImageDataset(Dataset[Any]):
 
     @property
     def decoding(self) -> DecodeOptions:
-        return DecodeOptions.of(self.spec, getattr(self.index, "eight_bit_tiffs", False))
+        return DecodeOptions.of(self.spec, self.index.eight_bit_tiffs)
 
     def pipeline_with(self, transform: Any) -> Pipeline:
         index, wanted = self.index, dict.fromkeys(names_in(self.fields))
@@ -320,9 +320,9 @@ def _memory_cache(index: Index, spec: LoaderSpec) -> MemoryCache:
     if not (enabled and spec.folds):
         return MemoryCache(enabled)
     masks = None if index.masks is None else (index.masks.store.root, index.masks.values)
-    return MemoryCache.shared(
-        (index.store.root, spec.exact, spec.mode, spec.value_range, id(spec.decoder), masks)
-    )
+    # A decoder need not be hashable. The cache's entries hold it, so no other can have its id meanwhile.
+    decoding = replace(DecodeOptions.of(spec, index.eight_bit_tiffs), decoder=None), id(spec.decoder)
+    return MemoryCache.shared((index.store.root, decoding, masks))
 
 
 def _is_numeric(column: Any) -> bool:

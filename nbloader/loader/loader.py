@@ -279,7 +279,7 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
 
     @property
     def _is_corrected(self) -> bool:
-        return self._base is not None and getattr(self._base.index, "is_corrected", False)
+        return self._base is not None and self._base.index.is_corrected
 
     def _identity(self) -> state.Identity:
         if self._order is None:
