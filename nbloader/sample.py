@@ -39,8 +39,8 @@ class Sample:
     cache_key: Hashable = None  # None keeps it out of the memory cache
 
     # Fetching gives the files. They are let go once the sample is made.
-    reads: dict[str, Any] | None = None  # the reads that were started ahead, by file
     files: dict[str, Any] | None = None  # "image" is an EncodedImage, and "mask" an EncodedMask
+    reads: dict[str, Any] | None = None  # the reads that were started ahead, by file
     url: str = ""
 
     # Decoding gives the fields, and the transform changes them. Labels and columns stay in the index.

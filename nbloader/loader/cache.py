@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -71,11 +71,14 @@ class MemoryCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, key: Hashable) -> Files | None:
-        return self._entries.get(key)
+    def look_up(self, keys: Iterable[Hashable]) -> list[Files | None]:
+        self.last_used = time.monotonic()
+        return list(map(self._entries.get, keys))
 
     def prepare(self, files: Files) -> None:
         """Tells a sample's files, before they are used, whether to keep what they decode."""
+        if files["image"].keep and self._room > 0:  # an entry, which may add another scale
+            return
         keep = (self._room > 0 and self._may_fill()) or self._ask_for_room()
         for file in files.values():
             file.keep = keep

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext
@@ -12,6 +11,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from nbloader.decode.image import PLAIN, DecodeOptions, EncodedImage
@@ -104,15 +104,12 @@ class Pipeline:
 
     def samples(self, rows: Sequence[int], seeds: Sequence[int | None]) -> list[Sample]:
         """Returns a new sample for each row, with its files where the memory cache has them."""
-        cache, key_of = self.cache, self.index.key
-        places = enumerate(zip(rows, seeds, strict=True))
-        samples = [Sample(row, key_of(row), seed, slot) for slot, (row, seed) in places]
-        if cache is not None:
-            cache.last_used = time.monotonic()
-            for sample in samples:
-                sample.cache_key = self._versions(sample.row) if cache.is_shared else sample.row
-                sample.files = cache.get(sample.cache_key)
-        return samples
+        keys = self.index.objects.keys.take(np.asarray(rows)) if len(rows) > 8 else map(self.index.key, rows)
+        slots, cache = range(len(rows)), self.cache
+        if cache is None:
+            return list(map(Sample, rows, keys, seeds, slots))
+        cache_keys = list(map(self._versions, rows)) if cache.is_shared else rows
+        return list(map(Sample, rows, keys, seeds, slots, cache_keys, cache.look_up(cache_keys)))
 
     @cached_property
     def reads_ahead(self) -> bool:
