@@ -1,4 +1,4 @@
-"""Tab completion of our magics' flags, their values and local paths."""
+"""Completes our magics' flags, their values and local paths."""
 
 import glob
 import os
@@ -11,9 +11,18 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMa
 from nbloader.notebook import flags
 from nbloader.notebook.magic import Magic
 from nbloader.options import kinds
-from nbloader.options.serialize import Namespace
+from nbloader.options.serialize import Namespace, could_be_a_name
+from nbloader.options.spec import Option
+from nbloader.storage.archives.store import ARCHIVE_SUFFIXES
 
 _IDENTIFIER = "nbloader.magics"
+_IPYTHONS_OWN = ("In", "Out", "exit", "quit", "get_ipython", "open")
+#: The files that a kind of option can name, beside folders.
+_FILE_ENDINGS: dict[type, tuple[str, ...]] = {
+    kinds.Labels: ("",),
+    kinds.Exclusion: (".csv",),
+    kinds.Relabelling: (".csv",),
+}
 _LAST_WORD = re.compile(r"""(?:[^\s"']*(?:"[^"]*"|'[^']*')?\s+)*(["']?)(.*)""")
 
 
@@ -38,7 +47,7 @@ def uninstall(shell: Any) -> None:
 
 
 def complete(magic: Magic, line: str, namespace: Namespace) -> tuple[str, list[str]]:
-    """The end of the line that is being completed, and what may take its place."""
+    """Returns the end of the line that is being completed, and what may take its place."""
     last = _LAST_WORD.match(line)
     assert last
     quote, fragment = last.groups()
@@ -49,26 +58,43 @@ def complete(magic: Magic, line: str, namespace: Namespace) -> tuple[str, list[s
     if fragment.startswith("-"):
         return fragment, [flag for flag in known if flag.startswith(fragment)]
     names = list(kind.words) if kind else []
-    if isinstance(kind, kinds.Function | kinds.Transform):
-        names += [name for name, value in list(namespace.items()) if _is_users_step(name, value)]
-    elif kind is None and magic.takes_expression:
+    if option and kind:
+        names += ["True"] * isinstance(kind, kinds.Masks)
+        names += [
+            name for name in list(namespace) if name.startswith(fragment) and _suits(option, name, namespace)
+        ]
+    elif magic.takes_expression:
         names += [name for name in list(namespace) if not name.startswith("_")]
     matches = [name for name in names if name.startswith(fragment)]
     if isinstance(kind, kinds.Folder) or (kind is None and not magic.takes_expression):
-        matches += _paths(fragment, is_quoted=bool(quote), with_files=isinstance(kind, kinds.Labels))
+        endings = _FILE_ENDINGS.get(type(kind), ()) if kind else (*ARCHIVE_SUFFIXES, ".parquet")
+        matches += _paths(fragment, bool(quote), endings)
     return fragment, matches
 
 
-def _is_users_step(name: str, value: Any) -> bool:
-    is_ipythons = name.startswith("_") or name in ("In", "exit", "quit", "get_ipython", "open")
-    return not is_ipythons and not isinstance(value, type) and (callable(value) or isinstance(value, list))
+def _suits(option: Option, name: str, namespace: Namespace) -> bool:
+    """Tells whether a variable of the user's holds something that the option takes."""
+    kind, value = option.kind, namespace[name]
+    if name.startswith("_") or name in _IPYTHONS_OWN or isinstance(value, type):
+        return False
+    if isinstance(kind, kinds.Function | kinds.Transform | kinds.Labels) and callable(value):
+        return True
+    if isinstance(kind, kinds.Transform | kinds.Views | kinds.Names):
+        return isinstance(value, list)
+    return (
+        isinstance(value, dict)
+        if isinstance(kind, kinds.MaskValues)
+        else could_be_a_name(option, name, namespace)
+    )
 
 
-def _paths(start: str, is_quoted: bool, with_files: bool) -> list[str]:
+def _paths(start: str, is_quoted: bool, file_endings: tuple[str, ...]) -> list[str]:
     expanded = os.path.expanduser(start)
     paths = []
-    for found in sorted(glob.glob(glob.escape(expanded) + ("*" if with_files else "*/"))):
-        path = start + found[len(expanded) :] + ("/" if with_files and os.path.isdir(found) else "")
-        # The quote is left open on a folder, so that completing can go on below it.
-        paths.append(f'"{path}' if " " in path and not is_quoted else path)
+    for found in sorted(glob.glob(glob.escape(expanded) + "*")):
+        is_folder = os.path.isdir(found)
+        if is_folder or found.lower().endswith(file_endings):
+            path = start + found[len(expanded) :] + "/" * is_folder
+            # The quote is left open on a folder, so that completing can go on below it.
+            paths.append(f'"{path}' if " " in path and not is_quoted else path)
     return paths

@@ -1,18 +1,18 @@
-"""What `%load_ext nbloader` adds to a kernel and `%unload_ext` takes away again."""
+"""Adds the magics and hooks to a kernel for `%load_ext nbloader`, and takes them away again."""
 
 import sys
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbloader import progress
 from nbloader.notebook import autowrap, completion
 from nbloader.notebook.magic import Magic
 from nbloader.notebook.magics.augment import augment
 from nbloader.notebook.magics.autowrap import autowrap as autowrap_magic
-from nbloader.notebook.magics.check import check_dataset
+from nbloader.notebook.magics.inspecting import check_dataset, preview, profile_loader
 from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
-from nbloader.notebook.magics.preview import preview
-from nbloader.notebook.magics.profile import profile_loader
 from nbloader.notebook.magics.transform import transform_dataset
+from nbloader.notebook.progress_bar import NotebookBar
 
 MAGICS: tuple[Magic, ...] = (
     load_s3_dataset,
@@ -32,9 +32,12 @@ def load(shell: InteractiveShell) -> None:
         magic.register(shell)
     completion.install(shell, MAGICS)
     autowrap.install(shell)
+    if hasattr(shell, "kernel"):  # a terminal cannot draw it
+        progress.notebook_bar = NotebookBar
 
 
 def unload(shell: InteractiveShell) -> None:
+    progress.notebook_bar = None
     autowrap.uninstall(shell)
     completion.uninstall(shell)
     for magic in MAGICS:

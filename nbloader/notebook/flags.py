@@ -1,24 +1,123 @@
-"""Reads a magic's flags. Each flag is an `Option`, so its kind says how its text is read and checked."""
+"""Reads a magic's line: it splits it into words, expands `{expression}` and `$name` in each, and reads flags.
 
+IPython expands the whole line before it is split, so a value with a space falls apart, and one unknown
+name cancels every expansion in silence. Backslashes are plain text here, for Windows paths.
+"""
+
+import ast
+import os
+import re
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from nbloader.errors import OptionError, did_you_mean
-from nbloader.notebook.words import Word, first_word, split
 from nbloader.options import kinds
-from nbloader.options.serialize import Namespace, from_text
+from nbloader.options.serialize import SHARD_RANGE, Namespace, could_be_a_name, evaluate, from_text
 from nbloader.options.spec import Option
 
 _TRUTHS = {"true": True, "false": False}
+#: Beside a range, braces such as {train,val} name shards too.
+_SHARD_CHOICES = re.compile(r"\{[\w.-]*(,[\w.-]*)+\}")
+_VARIABLE = re.compile(r"\$([^\W\d]\w*)")
+_ATTRIBUTE = re.compile(r"\.(\w+)")
+
+
+class Word(NamedTuple):
+    """One word of a line, with its quotes taken off and its variables expanded."""
+
+    typed: str  # as it stands in the line
+    value: Any  # text, or the object itself where one expansion is the whole word
+    is_text: bool  # False: the value is a Python value, to be taken as it is
+
+    @property
+    def is_flag(self) -> bool:
+        return re.match(r"--?[^\W\d]", self.typed) is not None
+
+
+class ParsedLine(NamedTuple):
+    """What a line's words say."""
+
+    arguments: list[Word]  # the first run of words that are no flags
+    surplus: list[Word]  # any such words after that run
+    options: dict[str, Any]  # the checked value of each flag that was given
+    bare_words: dict[str, str]  # by option, the words read as variables that may yet name a file or column
+
+
+def split(line: str, namespace: Namespace) -> list[Word]:
+    words, rest = [], line.strip()
+    while rest and not rest.startswith("#"):
+        words.append(first_word(rest, namespace))
+        rest = rest[len(words[-1].typed) :].lstrip()
+    return words
+
+
+def first_word(line: str, namespace: Namespace) -> Word:
+    pieces: list[Any] = []
+    quote, at, is_literal = "", 0, False
+    while at < len(line) and (quote or not line[at].isspace()):
+        letter, end = line[at], at + 1
+        if letter == quote or (letter in "'\"" and not quote):
+            quote = "" if quote else letter
+        elif line[at : at + 2] in ("{{", "}}", "$$"):
+            pieces.append(letter)
+            end += 1
+        elif shards := _shard_braces(line, at):
+            pieces.append(shards[0])
+            end = shards.end()
+        elif letter == "{":
+            end, expression, is_literal = _expression_at(line, at)
+            pieces.append(evaluate(expression, namespace))
+        elif variable := _VARIABLE.match(line, at):
+            value, end = _variable(variable, namespace)
+            pieces.append(value)
+        else:
+            pieces.append(letter)
+        at = end
+    if quote:
+        other = "'" if quote == '"' else '"'
+        raise OptionError(f"A {quote} is never closed in {line}. Close it, or put the word between {other}s.")
+    if len(pieces) == 1 and (is_literal or not isinstance(pieces[0], str)):
+        return Word(line[:at], pieces[0], is_text=False)
+    return Word(line[:at], "".join(map(str, pieces)), is_text=True)
+
+
+def _shard_braces(line: str, at: int) -> re.Match[str] | None:
+    choices = _SHARD_CHOICES.match(line, at)
+    is_beside_range = choices and SHARD_RANGE.search(line[: at + 1].split()[-1] + line[at:].split()[0])
+    return choices if is_beside_range else SHARD_RANGE.match(line, at)
+
+
+def _expression_at(line: str, start: int) -> tuple[int, str, bool]:
+    """Returns where the braces that open at `start` end, their expression, and whether it is a constant."""
+    for end in (at + 1 for at in range(start, len(line)) if line[at] == "}"):
+        inside, whole = line[start + 1 : end - 1].strip(), line[start:end]
+        with suppress(SyntaxError, ValueError):
+            return end, inside, isinstance(ast.parse(inside, mode="eval").body, ast.Constant)
+        with suppress(SyntaxError, ValueError):  # a dict's own braces do, as in {0: 0, 255: 1}
+            if inside and isinstance(ast.parse(whole, mode="eval").body, ast.Dict):
+                return end, whole, False
+    raise OptionError(
+        f"The {{ in {line} starts no Python expression. For a plain brace, write {{{{ and }}}}."
+    )
+
+
+def _variable(match: re.Match[str], namespace: Namespace) -> tuple[Any, int]:
+    """Reads `$name` with the attributes that it really has, so that `$cfg.root` and `$stem.csv` both work."""
+    name, end = match[1], match.end()
+    value = os.environ[name] if name not in namespace and name in os.environ else evaluate(name, namespace)
+    while (attribute := _ATTRIBUTE.match(match.string, end)) and hasattr(value, attribute[1]):
+        value, end = getattr(value, attribute[1]), attribute.end()
+    return value, end
 
 
 def flag(name: str, default: Any, kind: kinds.OptionKind, help: str) -> Option:
-    """A flag of one magic's own, which is no option of a loader."""
+    """Makes a flag of one magic's own, which is no option of a loader."""
     return Option(name, default, kind, help, group="Notebook", common=False)
 
 
 def spellings(options: Iterable[Option]) -> dict[str, Option]:
-    """Every flag that can be typed. A switch has two."""
+    """Returns every flag that can be typed. A switch has two."""
     flags = {}
     for option in options:
         flags[option.flag] = option
@@ -27,15 +126,16 @@ def spellings(options: Iterable[Option]) -> dict[str, Option]:
     return flags
 
 
-def parse(line: str, options: Iterable[Option], namespace: Namespace) -> tuple[list[Any], dict[str, Any]]:
-    """The words that are no flags, and the checked value of each flag that was given."""
+def parse(line: str, options: Iterable[Option], namespace: Namespace) -> ParsedLine:
     known, words = spellings(options), split(line, namespace)
-    arguments, values = [], {}
+    parsed = ParsedLine([], [], {}, {})
+    values, are_arguments_over = parsed.options, False
     while words:
         word = words.pop(0)
         if not word.is_flag:
-            arguments.append(word.value)
+            (parsed.surplus if are_arguments_over else parsed.arguments).append(word)
             continue
+        are_arguments_over = bool(parsed.arguments)
         typed, equals, attached = word.typed.partition("=")
         if equals:
             words.insert(0, first_word(attached, namespace))
@@ -52,13 +152,22 @@ def parse(line: str, options: Iterable[Option], namespace: Namespace) -> tuple[l
             raise OptionError(f"{name} needs a value: {option.kind.expects}.")
         else:
             word = words.pop(0)
-            value = from_text(option, word.value, namespace) if word.is_text else word.value
-            values[option.name] = checked(option, value, name)
-    return arguments, values
+            values[option.name] = value_of(option, word, namespace)
+            parsed.bare_words.pop(option.name, None)
+            if is_bare(option, word, namespace):
+                parsed.bare_words[option.name] = word.value
+    return parsed
 
 
-def checked(option: Option, value: Any, called: str) -> Any:
-    return None if value is None and option.default is None else option.kind.checked(called, value)
+def value_of(option: Option, word: Word, namespace: Namespace) -> Any:
+    """Returns the checked value that a word gives an option."""
+    value = from_text(option, word.value, namespace) if word.is_text else word.value
+    return None if value is None and option.default is None else option.kind.checked(option.flag, value)
+
+
+def is_bare(option: Option, word: Word, namespace: Namespace) -> bool:
+    """Tells whether the word may be a variable's name, and also that of a file, a folder or a column."""
+    return word.is_text and could_be_a_name(option, word.value, namespace)
 
 
 def _truth(word: Word) -> bool | None:

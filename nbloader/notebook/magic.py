@@ -1,12 +1,14 @@
-"""What a magic is: a function, its arguments and its flags. Parsing, help and completion follow from that."""
+"""A magic is a function, its arguments and its flags. Parsing, help and completion follow from those."""
 
 import inspect
 import io
+import os
 import re
 import textwrap
 import tokenize
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -14,13 +16,15 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbloader.errors import OptionError
 from nbloader.notebook import flags
-from nbloader.notebook.mistakes import short_errors
+from nbloader.notebook.messages import short_errors, warnings_with_flags
 from nbloader.options import kinds
-from nbloader.options.serialize import Namespace, evaluate
+from nbloader.options.serialize import Namespace, evaluate, holds_sources
 from nbloader.options.spec import Option
 
 #: Arguments that are Python, such as `loader` or `batch["x"][:4]`. A magic that takes one takes no other.
 EXPRESSIONS = ("NAME", "EXPR")
+#: Arguments that say where images lie. With "..." after it, such an argument may be several words.
+SOURCES = ("SOURCE", "URI")
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,13 @@ class Call:
     options: dict[str, Any]  # only the flags that were given, checked
     expression: str = ""  # NAME or EXPR as it was typed
     cell: str | None = None
+    bare_words: dict[str, str] = field(default_factory=dict)  # for `loading.names_first`
 
 
 @dataclass(frozen=True)
 class Magic:
+    """A magic that can be registered with a shell. The decorator `magic` makes one."""
+
     run: Callable[[Call], Any]
     arguments: tuple[str, ...]
     options: tuple[Option, ...]
@@ -56,9 +63,13 @@ class Magic:
     def register(self, shell: InteractiveShell) -> None:
         @no_var_expand
         @needs_local_scope
-        @short_errors
         def run(line: str, cell: str | None = None, local_ns: Namespace | None = None) -> Any:
-            return self.run(self.parse(shell, line, cell, shell.user_ns | dict(local_ns or {})))
+            # The body of a cell magic is Python, where keywords are the right spelling.
+            with (
+                short_errors(self.options),
+                warnings_with_flags(self.options) if cell is None else nullcontext(),
+            ):
+                return self.run(self.parse(shell, line, cell, shell.user_ns | dict(local_ns or {})))
 
         run.__doc__ = self.help()
         shell.register_magic_function(run, "line_cell" if self.takes_cell else "line", self.name)
@@ -69,9 +80,10 @@ class Magic:
 
     def parse(self, shell: InteractiveShell, line: str, cell: str | None, namespace: Namespace) -> Call:
         expression, line = _leading_expression(line) if self.takes_expression else ("", line)
-        arguments, options = flags.parse(line, self.options, namespace)
-        if self.takes_expression and arguments and not expression:
-            raise OptionError(f"Put {arguments[0]} before the flags: {self.usage}")
+        parsed = flags.parse(line, self.options, namespace)
+        if self.takes_expression and parsed.arguments and not expression:
+            raise OptionError(f"Put {parsed.arguments[0].value} before the flags: {self.usage}")
+        arguments = self._arguments(parsed, namespace)
         count = len(arguments) + bool(expression)
         if count > len(self.arguments):
             raise OptionError(_surplus(arguments[len(self.arguments) - count], self))
@@ -84,7 +96,21 @@ class Magic:
             expression = value if isinstance(value, str) else expression  # a variable that holds a name
         if expression:
             arguments = [evaluate(expression, namespace)]
-        return Call(shell, arguments, options, expression, cell)
+        return Call(shell, arguments, parsed.options, expression, cell, parsed.bare_words)
+
+    def _arguments(self, parsed: flags.ParsedLine, namespace: Namespace) -> list[Any]:
+        """Returns the arguments' values. Several words for a source come as one list."""
+        words, first = list(parsed.arguments), "".join(self.arguments[:1]).strip("[]")
+        names = [option.name for option in self.options]
+        keywords = [word for word in words if "=" in word.typed and word.typed.partition("=")[0] in names]
+        if first.endswith("...") and (
+            keywords := [word for word in keywords if not os.path.exists(word.typed)]
+        ):
+            raise OptionError(_surplus(keywords[0].value, self))
+        if first.removesuffix("...") in SOURCES and words:
+            count = len(words) if first.endswith("...") else 1
+            words[:count] = [flags.Word("", source_of(words[:count], namespace), is_text=False)]
+        return [word.value for word in (*words, *parsed.surplus)]
 
     def help(self) -> str:
         summary, _, rest = (inspect.getdoc(self.run) or "").partition("\n\n")
@@ -102,6 +128,17 @@ def magic(
     return lambda run: Magic(run, arguments, tuple(options), takes_cell)
 
 
+def source_of(words: list[flags.Word], namespace: Namespace) -> Any:
+    """Returns the source that one word gives, or the list that several give."""
+    values = [
+        namespace[word.value] if word.is_text and holds_sources(word.value, namespace) else word.value
+        for word in words
+    ]
+    if len(values) == 1:
+        return values[0]
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+
+
 def signature(option: Option) -> str:
     if isinstance(option.kind, kinds.Switch):
         return ", ".join(flags.spellings([option]))
@@ -109,7 +146,7 @@ def signature(option: Option) -> str:
 
 
 def meaning(option: Option) -> str:
-    """Its help, and the words that it takes where the help does not name them all."""
+    """Returns its help, and the words that it takes where the help does not name them all."""
     is_told = all(word in option.help or word == option.default for word in option.kind.words)
     return option.help if is_told else f"{option.help} Choices: {', '.join(option.kind.words)}."
 
@@ -122,7 +159,7 @@ def _help_line(option: Option) -> str:
 
 
 def _leading_expression(line: str) -> tuple[str, str]:
-    """The Python before the first flag or comment, and the rest of the line."""
+    """Returns the Python before the first flag or comment, and the rest of the line."""
     end = len(line)
     try:
         for token in tokenize.generate_tokens(io.StringIO(line).readline):

@@ -18,6 +18,8 @@ from nbloader.errors import OptionError, did_you_mean
 
 @dataclass(frozen=True)
 class OptionKind:
+    """The values that an option takes. A subclass gives `expects` and `convert`."""
+
     words: tuple[str, ...] = ()  # the fixed words that it takes, for menus and "did you mean"
 
     @property
@@ -25,7 +27,7 @@ class OptionKind:
         return "one of " + ", ".join(self.words)
 
     def convert(self, value: Any) -> Any:
-        """The value in its one form. Raises TypeError or ValueError if it is not of this kind."""
+        """Returns the value in its one form. Raises TypeError or ValueError if it is not of this kind."""
         raise ValueError
 
     def checked(self, name: str, value: Any) -> Any:
@@ -54,7 +56,12 @@ def is_data_frame(value: object) -> bool:
 
 
 class Choice(OptionKind):
-    pass
+    """Takes one of its words, and nothing else."""
+
+
+def same(first: Any, second: Any) -> bool:
+    """Compares two options' values. A DataFrame, whose == compares cells, equals only itself."""
+    return first is second or (not is_data_frame(first) and not is_data_frame(second) and first == second)
 
 
 class Switch(OptionKind):
@@ -240,7 +247,7 @@ class NameOrNames(Names):
 
 
 class Fields(OptionKind):
-    """The names are checked later, against the data: a written data set has fields of its own."""
+    """Takes any names. They are checked later, against the data, which may have fields of its own."""
 
     expects = "a field's name, a tuple of names, or a mapping from batch keys to names"
 

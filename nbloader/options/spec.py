@@ -22,6 +22,8 @@ Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 @dataclass(frozen=True)
 class Option:
+    """One option of a loader, or one flag of a magic."""
+
     name: str
     default: Any
     kind: kinds.OptionKind
@@ -34,7 +36,7 @@ class Option:
         return "--" + self.name.replace("_", "-")
 
     def is_default(self, value: Any) -> bool:
-        return not kinds.is_data_frame(value) and value == self.default
+        return kinds.same(value, self.default)
 
 
 def _option(default: Any, kind: kinds.OptionKind, help: str, group: str, common: bool = False) -> Any:
@@ -183,7 +185,7 @@ class LoaderSpec:
         return dataclasses.replace(self, **options)
 
     def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
+        """Returns the options that differ from their defaults."""
         values = {name: getattr(self, name) for name in OPTIONS}
         return {name: value for name, value in values.items() if not OPTIONS[name].is_default(value)}
 

@@ -3,13 +3,15 @@
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import torch
 
 from nbloader import NbloaderError
 from nbloader.notebook.completion import complete
+from nbloader.notebook.magics.inspecting import preview
 from nbloader.notebook.magics.load import load_dataset
-from nbloader.notebook.magics.preview import preview
+from nbloader.notebook.messages import with_flags
 from tests.support.images import write_files
 
 NAMESPACE = {
@@ -20,6 +22,10 @@ NAMESPACE = {
     "config": SimpleNamespace(root="pets"),
     "my_tf": abs,
     "names": ["cat", "dog"],
+    "df": pd.DataFrame({"key": ["a.jpg"]}),
+    "fixes": {"a.jpg": "cat"},
+    "colours": {(255, 0, 0): 1},
+    "pair": [abs, len],
     "batch": {"x": [1, 2, 3]},
 }
 
@@ -45,6 +51,12 @@ def parse(line, magic=load_dataset):
         (r"C:\data\new", r"C:\data\new"),
         ("{{x}}$$y", "{x}$y"),
         ("a#b  # the pets", "a#b"),
+        ("s3://$bucket/train-{000..127}.tar", "s3://b/train-{000..127}.tar"),
+        ("{train,val}-{0..3}.tar", "{train,val}-{0..3}.tar"),
+        ("a 'b c' $path", ["a", "b c", Path("/data/my photos")]),
+        ("names", ["cat", "dog"]),
+        ("$names c", ["cat", "dog", "c"]),
+        ("folder", "folder"),
     ],
 )
 def test_sources_expand_and_stay_one_word(line, source):
@@ -70,7 +82,25 @@ def test_sources_expand_and_stay_one_word(line, source):
             "--fields pixel_values=image,labels=label",
             {"fields": {"pixel_values": "image", "labels": "label"}},
         ),
-        ("--normalize 0.5,0.25", {"normalize": ((0.5,) * 3, (0.25,) * 3)}),
+        ("--normalize 0.5,0.25", {"normalize": ((0.5,), (0.25,))}),
+        ("--labels fixes --relabel fixes", {"labels": {"a.jpg": "cat"}, "relabel": {"a.jpg": "cat"}}),
+        ("--labels folder --masks names --relabel n", {"labels": "folder", "masks": "names", "relabel": "n"}),
+        ("--exclude names --include names", {"exclude": ("cat", "dog"), "include": ("cat", "dog")}),
+        ("--exclude df --include a,b*", {"exclude": "df", "include": "a,b*"}),
+        ("--include {['a*', 'b*']}", {"include": ("a*", "b*")}),
+        ("--masks True --coco-targets", {"masks": True, "coco_targets": True}),
+        (
+            "--masks my_tf --group-column my_tf --decoder my_tf",
+            dict.fromkeys(["masks", "group_column", "decoder"], abs),
+        ),
+        ("--group-column names --sampling names", {"group_column": "names", "sampling": "names"}),
+        ("--mask-values colours", {"mask_values": {(255, 0, 0): 1}}),
+        ("--mask-values {0: 0, 255: 1}", {"mask_values": {0: 0, 255: 1}}),
+        ("--value-range -1000,400", {"value_range": (-1000, 400)}),
+        ('--label-separator " "', {"label_separator": " "}),
+        ("--views 2 --transform letterbox", {"views": 2, "transform": "letterbox"}),
+        ("--views pair", {"views": [abs, len]}),
+        ("--fields pair", {"fields": "pair"}),
         ("--dtype bfloat16 --cache-size 2GB", {"dtype": torch.bfloat16, "cache_size": 2 * 10**9}),
     ],
 )
@@ -89,7 +119,8 @@ def test_flags(flags, options):
         ("pets --transform trian", "Did you mean 'train'"),
         ("pets --transform my_ft", "Did you mean 'my_tf'"),
         ("pets batch_size=3", "write --batch-size 3"),
-        ("my photos", "Put quotes around"),
+        ("pets --classes cat dog", "'dog' is one word too many.*Put quotes around"),
+        ("pets --value-range 9,1", "the lower one first"),
         ("s3://{buckt}/x", "Did you mean 'bucket'"),
         ("{config.rot}", "has no attribute 'rot'"),
         ("'pets", "never closed"),
@@ -101,8 +132,51 @@ def test_mistakes_name_the_cause(line, message):
         parse(line)
 
 
+def test_a_variable_gives_way_to_a_file_but_not_to_the_newest_preset(tmp_path, monkeypatch):
+    assert parse("pets --labels df")[1]["labels"] is NAMESPACE["df"]
+    monkeypatch.chdir(write_files(tmp_path, {"df": "", "names/x": ""}))
+    assert parse("names --labels df --exclude names") == (["names"], {"labels": "df", "exclude": "names"})
+    assert parse("pets --labels $df")[1]["labels"] is NAMESPACE["df"]
+    call = load_dataset.parse(None, "pets --transform letterbox", None, {"letterbox": abs})
+    assert call.options == {"transform": abs}
+
+
+@pytest.mark.parametrize(
+    ("message", "in_a_magic"),
+    [
+        ('Remove it, or pass on_error="skip" to go on.', "Remove it, or pass --on-error skip to go on."),
+        ("Lower batch_size, or give seed=3.", "Lower --batch-size, or give --seed 3."),
+        (
+            "refresh=True lists again; shuffle=False does not.",
+            "--refresh lists again; --no-shuffle does not.",
+        ),
+        ("Check masks= and labels=.", "Check --masks and --labels."),
+        (
+            "Pass value_range=(0, 4095), or value_range=(low, high).",
+            "Pass --value-range 0,4095, or --value-range low,high.",
+        ),
+        ("as in fields=('image', 'mask').", "as in --fields image,mask."),
+        (
+            "Give label_separator=' ' or labels='my a.csv'.",
+            'Give --label-separator " " or --labels "my a.csv".',
+        ),
+        ("as in mask_values={0: 0, 1: 1}, or so", "as in --mask-values {0: 0, 1: 1}, or so"),
+        ("A key's batch_size and a file's size", "A key's --batch-size and a file's size"),
+        ("split=train/1.jpg, s3://b/size=3 and a/batch_size.csv", None),
+        ("The column 'val_fraction' is in DataLoader(dataset, batch_size=32).", None),
+        ("It failed:\n    resize(image, size=3), batch_size", None),
+    ],
+)
+def test_messages_spell_flags_and_leave_names_and_code_alone(message, in_a_magic):
+    assert with_flags(message) == (in_a_magic or message)
+
+
 def test_an_expression_runs_up_to_the_first_flag():
     assert parse('batch["x"][: n - 6] --count 4  # two', preview) == ([[1, 2]], {"count": 4})
+    assert parse("n --keys a.jpg,b.jpg --titles names", preview)[1] == {
+        "keys": ("a.jpg", "b.jpg"),
+        "titles": ("cat", "dog"),
+    }
     assert parse("$names", preview) == parse("{names}", preview) == ([["cat", "dog"]], {})
     for line, message in [("", "EXPR is missing"), ("--count 4 batch", "before the flags")]:
         with pytest.raises(NbloaderError, match=message):
@@ -120,8 +194,17 @@ def test_an_expression_runs_up_to_the_first_flag():
         (" my", ['"my photos/']),
         (' "my photos/', ["my photos/a/"]),
         (" pets --labels pets/l", ["pets/labels.csv"]),
+        (" pets --labels d", ["df"]),
+        (" pets --exclude pets/", ["pets/cat/", "pets/labels.csv"]),
+        (" pets --relabel fi", ["fixes"]),
+        (" pets --masks T", ["True"]),
+        (" pets --mask-values c", ["colours"]),
+        (" pets --views p", ["pair"]),
+        (" pets z", ["zoo.zip"]),
     ],
 )
 def test_completion(line, matches, tmp_path, monkeypatch):
-    monkeypatch.chdir(write_files(tmp_path, {"pets/cat/x": "", "pets/labels.csv": "", "my photos/a/x": ""}))
+    monkeypatch.chdir(
+        write_files(tmp_path, {"pets/cat/x": "", "pets/labels.csv": "", "my photos/a/x": "", "zoo.zip": ""})
+    )
     assert complete(load_dataset, line, NAMESPACE)[1] == matches

@@ -104,8 +104,55 @@ def test_splits_are_bound(kernel, tmp_path):
     assert kernel.value("len(only.dataset)") == 4
 
 
-def test_each_mistake_has_its_own_short_message_and_keeps_the_variables(kernel, s3, pets_in_s3, tmp_path):
-    broken = s3.upload(write_files(tmp_path, {"a/page.jpg": "<html>"}))
+def test_variables_left_from_an_earlier_load_stay_and_are_named(kernel, pets):
+    def card(flags):
+        return kernel.run(f"%load_dataset {pets} --no-preview {flags}").shown("text/plain")[0]
+
+    assert "earlier load" not in card("--val-fraction 0.2") + card("--val-fraction 0.3") + card(
+        "--name other"
+    )
+    assert re.search("Warning +train_loader and val_loader are left from an earlier load", card(""))
+    assert kernel.value("(len(loader.dataset), len(val_loader.dataset))") == (30, 9)
+    kernel.run("del train_loader, val_loader")
+    assert "earlier load" not in card("")
+
+
+def test_a_warning_is_on_the_card_with_flags_and_is_not_issued(kernel, tmp_path):
+    cell = kernel.run(f"%load_dataset {write_classes(tmp_path / 'val', {'a': 2, 'b': 2})} --no-preview")
+    assert re.search("Warning .*--split val", cell.shown("text/plain")[0])
+    assert cell.stderr == ""
+
+
+def test_several_sources_with_a_data_frame_folds_and_edits(kernel, pets, pets_in_s3):
+    kernel.run(f"%load_dataset {pets} {pets_in_s3} --no-preview")
+    kernel.run(
+        "df = loader.dataset.to_pandas()[['key', 'class']].assign(patient=[n // 6 for n in range(60)])"
+    )
+    kernel.run("bad = list(df.key[:2])\ndef patient(key): raise ValueError")
+    flags = "--labels df --label-column class --folds 5 --group-column patient --exclude bad --no-preview"
+    kernel.run(f"%load_dataset {pets} {pets_in_s3} {flags}")
+    train, val = kernel.value("[each.dataset.to_pandas().patient.tolist() for each in (loader, val_loader)]")
+    assert len(train) + len(val) == 58 and val and not set(train) & set(val)
+    kernel.run("first = loader")
+    kernel.run(kernel.value("loader.to_magic()") + " --no-preview")
+    assert kernel.value("loader is not first and loader.spec == first.spec")
+
+
+def test_a_progress_bar_is_no_widget_and_leaves_nothing(kernel):
+    cell = kernel.run(
+        "import time\nfrom nbloader.progress import progress\n"
+        "with progress('Counting', 2) as advance:\n    time.sleep(1.1)\n    advance(1)"
+    )
+    (bar,) = cell.displays
+    assert (
+        set(bar) == {"text/html", "text/plain"}
+        and "Counting" in bar["text/html"]
+        and "1/2" in bar["text/plain"]
+    )
+    assert (cell.updates[-1], cell.stderr) == ({"text/plain": ""}, "")
+
+
+def test_each_mistake_has_its_own_short_message_and_keeps_the_variables(kernel, s3, pets_in_s3):
     expected = {
         "s3://no-such-bucket/x": "no-such-bucket",
         f"s3://{s3.new_bucket()}/nothing": "nothing",
@@ -113,12 +160,22 @@ def test_each_mistake_has_its_own_short_message_and_keeps_the_variables(kernel, 
         f"{pets_in_s3} --bacth-size 8": "Did you mean '--batch-size'",
         f"{pets_in_s3} --name 2nd": "variable's name",
         f"{pets_in_s3} --aws-profile nobody": "nobody",
-        broken: r"a/page\.jpg.*on_error",
+        pets_in_s3.removeprefix("s3://"): f"write {pets_in_s3}",
+        "my photos": "Put quotes around",
     }
     kernel.run("loader = 'as it was'")
     for line, pattern in expected.items():
         assert re.search(pattern, message(kernel.attempt(f"%load_s3_dataset {line}\nloader = 'ran on'")))
         assert kernel.value("loader") == "as it was"
+
+
+@pytest.mark.parametrize("good", [0, 3])
+def test_a_broken_first_image_is_named_and_the_load_can_be_checked(kernel, tmp_path, good):
+    write_files(write_classes(tmp_path, {"b": good}), {"a/page.jpg": "<html>"})
+    shown = "\n".join(kernel.run(f"%load_dataset {tmp_path}").shown("text/plain"))
+    assert "a/page.jpg" in shown and "--on-error skip" in shown and "on_error" not in shown
+    report = kernel.run("%check_dataset loader").shown("text/plain")[-1]
+    assert "a/page.jpg" in report and "--on-error skip" in report
 
 
 def test_a_failing_transform_shows_the_users_own_line(kernel, pets):

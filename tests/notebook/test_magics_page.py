@@ -6,8 +6,8 @@ import pytest
 
 from nbloader.notebook.extension import MAGICS
 from nbloader.notebook.magic import meaning, signature
+from nbloader.notebook.magics.inspecting import preview
 from nbloader.notebook.magics.load import load_dataset
-from nbloader.notebook.magics.preview import preview
 
 PAGE = Path(__file__).parents[2] / "docs" / "magics.md"
 

@@ -2,7 +2,9 @@
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -11,6 +13,8 @@ from torchvision.transforms import v2
 
 from nbloader import NbloaderError
 from nbloader.notebook.magics.load import load_dataset
+from nbloader.notebook.widgets import parts
+from nbloader.notebook.widgets.builder.controls import Control
 from nbloader.options import kinds
 from nbloader.options.serialize import to_code, to_magic
 from nbloader.options.spec import FIELDS, OPTIONS, LoaderSpec
@@ -31,10 +35,35 @@ AWKWARD = [
     "true",
     "x?",
     "=1",
+    "True",
+    "{0..9}",
+    "a{x,y}-{00..12}.tar",
+    "size=1",
+    "-x",
+    "keys",
+    "table",
+    "letterbox",
 ]
 texts = (st.text(min_size=1, max_size=8) | st.sampled_from(AWKWARD)).filter(str.strip)
 names = st.lists(texts, min_size=1, max_size=3, unique=True)
 fields = st.sampled_from(FIELDS)
+#: What a notebook might hold. Some of the names are among the awkward texts too.
+VARIABLES = {
+    "table": pd.DataFrame({"key": ["a.jpg"], "label": ["cat"]}),
+    "by_key": {f"{number}.jpg": "cat" for number in range(20)},
+    "keys": [f"{number}.jpg" for number in range(20)],
+    "report": SimpleNamespace(findings=[], rows=list),
+    "of_key": lambda key: key,
+    "letterbox": lambda image: image,
+    "two_views": [abs, len],
+}
+levels = st.integers(0, 255)
+
+
+def variables(*names):
+    return st.sampled_from([VARIABLES[name] for name in names])
+
+
 triples = st.tuples(*[st.floats(0.001, 10)] * 3)
 
 
@@ -42,10 +71,24 @@ def values(kind):
     words = st.sampled_from(kind.words) if kind.words else st.nothing()
     by_kind = {
         kinds.Switch: st.booleans(),
-        kinds.Whole: st.integers(1, 2**40),
+        kinds.Whole: st.integers(2, 2**40),
         kinds.ByteSize: st.integers(1, 2**40),
         kinds.Number: st.floats(0.001, 0.999),
+        kinds.Labels: texts | variables("table", "by_key", "of_key") | st.dictionaries(texts, texts | levels),
+        kinds.Exclusion: texts | names | variables("keys", "report"),
+        kinds.Relabelling: texts | variables("by_key") | st.dictionaries(texts, texts),
+        kinds.Masks: texts | st.just(True) | variables("of_key"),
+        kinds.Globs: texts | names | variables("keys"),
+        kinds.TextOrFunction: texts | variables("of_key"),
         kinds.Text: texts,
+        kinds.Separator: texts | st.sampled_from([" ", "\t", "|", ", "]),
+        kinds.MaskValues: st.dictionaries(levels | st.tuples(levels, levels, levels), levels, min_size=1),
+        kinds.Range: st.tuples(
+            st.integers(-2000, 0) | st.floats(-9, 0), st.integers(1, 2**16) | st.floats(1e-9, 9)
+        ),
+        kinds.Views: st.integers(1, 9) | variables("two_views") | st.just(("train", "eval")),
+        kinds.Function: variables("of_key"),
+        kinds.Transform: variables("of_key", "letterbox"),
         kinds.NameOrNames: texts | names,
         kinds.Names: names,
         kinds.Fields: fields | st.lists(fields, min_size=1) | st.dictionaries(texts, fields, min_size=1),
@@ -57,8 +100,15 @@ def values(kind):
 
 strategies = {name: values(option.kind) for name, option in OPTIONS.items()}
 strategies["endpoint"] = st.just("http://127.0.0.1:9000")
-strategies = {name: strategy for name, strategy in strategies.items() if not strategy.is_empty}
-specs = st.builds(LoaderSpec.of, texts, st.fixed_dictionaries({}, optional=strategies))
+specs = st.builds(LoaderSpec.of, texts | names, st.fixed_dictionaries({}, optional=strategies))
+
+
+def in_notebook():
+    return patch.dict(vars(sys.modules["__main__"]), VARIABLES)
+
+
+def test_every_option_is_among_those_tried():
+    assert [name for name, strategy in strategies.items() if strategy.is_empty] == []
 
 
 def from_magic(line, namespace):
@@ -77,12 +127,33 @@ def from_code(code, namespace):
 
 @given(specs)
 def test_the_magic_line_gives_the_same_options(spec):
-    assert from_magic(to_magic(spec), {}) == spec
+    with in_notebook():
+        assert from_magic(to_magic(spec), dict(VARIABLES)) == spec
 
 
 @given(specs)
 def test_the_code_gives_the_same_options(spec):
-    assert from_code(to_code(spec), {}) == spec
+    with in_notebook():
+        assert from_code(to_code(spec), VARIABLES) == spec
+
+
+@given(specs)
+def test_the_builders_controls_give_the_same_options(spec):
+    with in_notebook():
+        for name, value in spec.given().items():
+            control = Control(OPTIONS[name], value)
+            assert kinds.same(control.value(control.word(VARIABLES), VARIABLES), value)
+            parts.close(control.widget)
+
+
+def test_the_newer_options_are_spelt_as_people_type_them():
+    options = {"labels": VARIABLES["table"], "label_separator": " ", "exclude": VARIABLES["keys"]}
+    options |= {"masks": True, "mask_values": {0: 0, 255: 1}, "value_range": (0, 4095), "views": 2}
+    with in_notebook():
+        assert to_magic(LoaderSpec.of(["a", "train-{000..127}.tar"], options)) == (
+            '%load_dataset a train-{000..127}.tar --labels $table --label-separator " " --exclude $keys '
+            "--masks True --mask-values {0: 0, 255: 1} --value-range 0,4095 --views 2"
+        )
 
 
 def test_ordinary_options_are_spelt_as_people_type_them():
@@ -110,9 +181,12 @@ def test_objects_are_spelt_by_their_variables(monkeypatch):
         assert from_magic(to_magic(spec), namespace) == from_code(to_code(spec), namespace) == spec
 
 
-def test_an_object_with_no_variable_asks_for_one():
+@pytest.mark.parametrize(
+    "options", [{"transform": lambda image: image}, {"labels": pd.DataFrame()}, {"exclude": ["a"] * 5000}]
+)
+def test_an_object_with_no_variable_asks_for_one(options):
     with pytest.raises(NbloaderError, match="Assign it to a variable"):
-        to_code(LoaderSpec("pets", transform=lambda image: image))
+        to_code(LoaderSpec("pets", **options))
 
 
 @pytest.mark.parametrize("spell", [to_magic, to_code])

@@ -14,6 +14,7 @@ class Cell:
     stdout: str = ""
     stderr: str = ""
     displays: list = field(default_factory=list)  # a MIME bundle for each display and result
+    updates: list = field(default_factory=list)  # and one for each change to a display
     error: dict | None = None  # ename, evalue and traceback
 
     def shown(self, mime):
@@ -25,6 +26,8 @@ class Cell:
             setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
         elif kind in ("display_data", "execute_result"):
             self.displays.append(content["data"])
+        elif kind == "update_display_data":
+            self.updates.append(content["data"])
 
 
 class Kernel:

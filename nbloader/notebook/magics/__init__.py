@@ -1,1 +1,1 @@
-"""The magics, a file each. `extension.MAGICS` lists them."""
+"""The magics themselves. `extension.MAGICS` lists them."""

@@ -1,4 +1,4 @@
-"""`%autowrap`."""
+"""The magic `%autowrap`, which lets anyone's loaders adapt to their loops."""
 
 from nbloader.delivery.selection import FieldsOrPositions
 from nbloader.delivery.transfer import check_device

@@ -23,8 +23,9 @@ class CellLock:
     puts them back afterwards. That would spoil the draws of a cell that runs meanwhile.
     """
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, on_cell: Callable[[bool], object]) -> None:
         self._shell = shell
+        self._on_cell = on_cell  # hears whether a cell is running
         self._changed = threading.Condition()
         self._cells = int(shell.displayhook.exec_result is not None)  # running now; they can nest
         self._borrowers = 0
@@ -66,6 +67,7 @@ class CellLock:
             return is_free
 
     def _cell_starts(self, info: object) -> None:
+        self._on_cell(True)
         with self._changed:
             self._cells += 1
             self._changed.wait_for(lambda: not self._borrowers, _LONGEST_WAIT_OF_A_CELL)
@@ -74,6 +76,7 @@ class CellLock:
         with self._changed:
             self._cells = max(self._cells - 1, 0)  # an empty cell ends without having started
             self._changed.notify_all()
+        self._on_cell(bool(self._cells))
 
 
 class Cancelled(BaseException):

@@ -3,6 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,9 @@ class Panel:
         self.shell = shell
         self.lock = threading.RLock()
         self.status = Status()
-        self.cell_lock = CellLock(shell)
-        self.runner = Runner(self.status, self.cell_lock, self.lock)
         self.root = parts.column(kind="nbl")
+        self.cell_lock = CellLock(shell, partial(parts.set_class, self.root, "nbl-cell-runs"))
+        self.runner = Runner(self.status, self.cell_lock, self.lock)
         self._key = type(self).__name__.lower(), name
         self._still = self._still_of(markup.Html(), "")
         self._still_output: DisplayHandle | None = None
@@ -53,6 +54,11 @@ class Panel:
                 action(*arguments)
 
         return run
+
+    def button(self, label: str, tooltip: str, action: Callable[[], object], *kinds: str) -> widgets.Button:
+        made = parts.button(label, tooltip, *kinds)
+        made.on_click(self.handler(lambda _: action()))
+        return made
 
     def lay_out(self, *children: widgets.Widget) -> None:
         """Fills the widget. A `style.css` beside the subclass's module adds to the shared one."""

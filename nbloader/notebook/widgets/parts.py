@@ -43,6 +43,10 @@ def show(*shown: widgets.DOMWidget, when: bool) -> None:
         widget.layout.display = None if when else "none"
 
 
+def set_class(widget: widgets.DOMWidget, kind: str, is_on: bool) -> None:
+    (widget.add_class if is_on else widget.remove_class)(kind)
+
+
 def source_code(text: str) -> markup.Html:
     """Returns a block of code that one click selects."""
     lines = markup.Html("\n".join(markup.join(line) for line in text.split("\n")))

@@ -7,9 +7,12 @@ from contextlib import contextmanager
 import ipywidgets as widgets
 
 from nbloader.errors import NbloaderError
-from nbloader.notebook.mistakes import users_traceback
+from nbloader.notebook.messages import users_traceback, with_flags
 from nbloader.notebook.widgets import parts
 from nbloader.reports import markup
+
+#: It scrolls only for someone who is working in this widget.
+_SCROLL_INTO_VIEW = "this.closest('.nbl:focus-within .nbl-status')?.scrollIntoView({block: 'nearest'})"
 
 
 class Status:
@@ -17,6 +20,7 @@ class Status:
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
+        self.scrolls_to_errors = False
         self.cancel = parts.button("Cancel", "Stop this work")
         self._bar = widgets.FloatProgress(max=1).add_class("nbl-progress")
         self._text = parts.html("nbl-grow")
@@ -32,16 +36,22 @@ class Status:
     def busy(self, doing: str, done: int, total: int | None) -> None:
         count = f" {done:,} of {total:,}" if total else f" {done:,}" if done else ""
         self._bar.value = done / total if total else 1
-        (self._bar.remove_class if total else self._bar.add_class)("nbl-endless")
+        parts.set_class(self._bar, "nbl-endless", not total)
         self._set(markup.muted(f"{doing}…{count}"), is_busy=True)
 
     def fail(self, error: BaseException) -> None:
         """Shows the error's message, with a traceback's indented lines folded away."""
-        told = [str(error)] if isinstance(error, NbloaderError) else traceback.format_exception(error)
+        told = (
+            [with_flags(str(error))]
+            if isinstance(error, NbloaderError)
+            else traceback.format_exception(error)
+        )
         lines = [line for part in [*told, *users_traceback(error)] for line in part.splitlines()]
         message = [markup.tag("div", line) for line in lines if not line.startswith((" ", "Traceback ("))]
         if frames := "\n".join(line for line in lines if line.startswith(" ")):
             message.append(markup.folded("Traceback", parts.source_code(frames)))
+        if self.scrolls_to_errors:
+            message.append(parts.script(_SCROLL_INTO_VIEW))
         self._set(markup.note(markup.join(*message), colour=markup.FAILURE))
         self.error = error.with_traceback(None)
 

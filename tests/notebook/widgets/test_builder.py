@@ -1,6 +1,6 @@
 import dataclasses
-import json
 import time
+import zipfile
 
 import ipywidgets
 import pytest
@@ -12,6 +12,8 @@ from nbloader.notebook.widgets.builder import open_builder
 from nbloader.notebook.widgets.builder.controls import Controls
 from nbloader.options import kinds
 from nbloader.options.spec import OPTIONS, LoaderSpec
+from nbloader.storage.cache import listings
+from nbloader.storage.opening import open_folder
 from tests.support.images import textured, write_classes, write_files
 from tests.support.widgets import press, text_of, until
 
@@ -35,7 +37,18 @@ def names_in(browser):
 def enter_folder(browser, label):
     position = names_in(browser).index(label)
     browser.names.index = position
-    browser.runner.wait()
+    press(browser, browser.open)
+
+
+def marked(builder):
+    return [
+        name for name, each in builder.controls.by_name.items() if "nbl-invalid" in each.widget._dom_classes
+    ]
+
+
+def press_enter(builder, text):
+    text._handle_custom_msg({"event": "submit"}, [])
+    builder.runner.wait()
 
 
 def test_it_shows_what_was_found_and_binds_only_on_build(shell, tmp_path):
@@ -45,7 +58,7 @@ def test_it_shows_what_was_found_and_binds_only_on_build(shell, tmp_path):
     shown = text_of(builder.root)
     for expected in ("9 images", "2 classes", "train_pets: 7 images", "val_pets: 2 images", "Ignored 1"):
         assert expected in shown
-    assert "image/png" in builder.picture.value
+    assert builder.picture.value.count("<img") == 7
     assert "pets" not in shell.user_ns
 
     press(builder, builder.build)
@@ -62,10 +75,12 @@ def test_the_lines_shown_build_the_same_loader(shell, pets, val_fraction):
     press(builder, builder.build)
     built = shell.user_ns.pop("loader")
     magic, call = (each.get_text() for each in BeautifulSoup(builder.lines.value, "html.parser")("pre"))
-    button = BeautifulSoup(builder.new_cell.value, "html.parser").button
-    assert json.loads(button["data-commandlinker-args"])["args"]["text"] == magic == built.to_magic()
+    inserted = []
+    builder.new_cell.insert = inserted.append
+    builder.new_cell.button.click()
+    assert inserted == [magic] == [built.to_magic()]
 
-    exec(f"import nbloader\n{call}", shell.user_ns)
+    exec(call, shell.user_ns)
     again = shell.user_ns["loaders"]["train"] if val_fraction else shell.user_ns["loader"]
     assert torch.equal(next(iter(again))[0], next(iter(built))[0])
 
@@ -92,7 +107,7 @@ def test_every_flag_fills_its_control_and_comes_back_the_same(shell):
     }
     builder = open_builder(shell, None, given, "loader")
     assert builder.controls.by_name["collate_fn"].widget.value == "my_collate"
-    assert LoaderSpec.of(".", builder.controls.options(shell.user_ns)).given() == given
+    assert LoaderSpec.of(".", builder.controls.read(shell.user_ns)[0]).given() == given
     assert "no variable holds" in text_of(builder.lines)
 
 
@@ -100,14 +115,14 @@ def test_a_new_option_gets_a_control(monkeypatch):
     new = dataclasses.replace(OPTIONS["limit"], name="patience", kind=kinds.Whole(least=2), group="Later")
     monkeypatch.setitem(OPTIONS, "patience", new)
     controls = Controls({"patience": 3}, ipywidgets.Text(), lambda change: None)
-    assert controls.options({})["patience"] == 3
-    assert "Later" in text_of(controls.box)
+    assert controls.read({})[0]["patience"] == 3
+    assert "Later (1)" in controls.tabs.titles
 
 
 @pytest.mark.parametrize(
     ("option", "text", "message"),
     [
-        ("batch_size", "many", "batch_size must be a whole number"),
+        ("batch_size", "many", "--batch-size must be a whole number"),
         ("transform", "trian", "Did you mean 'train'"),
         ("labels", "missing.csv", "missing.csv"),
     ],
@@ -116,13 +131,108 @@ def test_a_mistake_shows_in_the_widget_and_can_be_mended(shell, pets, option, te
     builder = open_builder(shell, str(pets), {}, "loader")
     enter(builder, **{option: text})
     assert message in text_of(builder.status.box)
+    assert marked(builder) == [option]
     builder.build.click()
     builder.runner.wait()
     assert "loader" not in shell.user_ns
     enter(builder, **{option: ""})
-    assert text_of(builder.status.box) == ""
+    assert (text_of(builder.status.box), marked(builder)) == ("", [])
     press(builder, builder.build)
     assert len(shell.user_ns["loader"].dataset) == 30
+
+
+def test_enter_tries_again_after_a_variable_is_defined_or_an_outage_ends(shell, pets_in_s3, proxy):
+    builder = open_builder(shell, None, {"endpoint": proxy.endpoint, "region": "us-east-1"}, "loader")
+    proxy.refuse("/", 403, "AccessDenied")
+    choose(builder, pets_in_s3)
+    assert builder.status.error
+    proxy.recover()
+    press_enter(builder, builder.source)
+    assert "30 images" in text_of(builder.card) and not builder.status.error
+
+    enter(builder, eval_transform="later")
+    assert "no variable" in text_of(builder.status.box) and "Images (1) ⚠" in builder.controls.tabs.titles
+    shell.user_ns["later"] = lambda image: image
+    press_enter(builder, builder.controls.by_name["eval_transform"].widget)
+    assert "--eval-transform later" in text_of(builder.lines) and not builder.status.error
+
+
+@pytest.mark.parametrize("typed", ["labels.csv", '"labels.csv"', "../outside.csv"])
+def test_build_reads_the_label_file_as_it_is_now(shell, s3, tmp_path, typed):
+    write_files(tmp_path, dict.fromkeys(["in/labels.csv", "outside.csv"], "file,label\n1.jpg,a\n2.jpg,b"))
+    write_files(tmp_path, {"in/1.jpg": textured(1), "in/2.jpg": textured(2)})
+    root = s3.upload(tmp_path)
+    builder = open_builder(shell, f"{root}/in", {}, "loader")
+    enter(builder, labels=typed)
+    assert "2 classes" in text_of(builder.card), text_of(builder.status.box)
+    for key in ("in/labels.csv", "outside.csv"):
+        open_folder(root, LoaderSpec(root)).write(key, b"file,label\n1.jpg,fox\n2.jpg,owl")
+    press(builder, builder.build)
+    assert list(shell.user_ns["loader"].dataset.classes) == ["fox", "owl"]
+
+
+def test_reload_passes_over_a_saved_listing(shell, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(listings, "SLOW_SECONDS", -1)
+    source = s3.upload(write_classes(tmp_path, {"fox": 2}))
+    open_builder(shell, source, {}, "loader")
+    image = next(tmp_path.glob("fox/*")).read_bytes()
+    s3.client.put_object(Bucket=source.split("/")[2], Key="data/owl/1.jpg", Body=image)
+    builder = open_builder(shell, source, {}, "loader")
+    assert "2 images" in text_of(builder.card) and "--refresh" in text_of(builder.card)
+    press(builder, builder.reload)
+    press(builder, builder.build)
+    assert len(shell.user_ns["loader"].dataset) == 3
+    assert "refresh" not in text_of(builder.card) + text_of(builder.lines)
+
+
+def test_building_without_the_share_names_the_variables_that_are_left(shell, pets):
+    builder = open_builder(shell, str(pets), {"val_fraction": 0.2}, "loader")
+    press(builder, builder.build)
+    enter(builder, val_fraction="")
+    press(builder, builder.build)
+    assert "train_loader and val_loader are left" in text_of(builder.card)
+    assert len(shell.user_ns["val_loader"].dataset) == 6
+
+
+@pytest.mark.parametrize("function", [str, lambda key: 1 / 0], ids=["that works", "that fails"])
+def test_a_column_or_a_folder_wins_over_a_variable(shell, tmp_path, function):
+    files = {f"images/{number}.png": textured(number) for number in range(4)}
+    files |= {f"masks/{number}.png": textured(number).convert("1") for number in range(4)}
+    rows = "".join(f"images/{number}.png,{'ab'[number % 2]},{number // 2}\n" for number in range(4))
+    write_files(tmp_path, files | {"table.csv": "file,label,patient\n" + rows})
+    shell.user_ns |= {"patient": function, "masks": function}
+    builder = open_builder(shell, str(tmp_path), {}, "loader")
+    enter(builder, masks="masks", labels="table.csv", label_column="label", folds="2", group_column="patient")
+    press(builder, builder.build)
+    assert not builder.status.error
+    assert (shell.user_ns["loader"].spec.masks, shell.user_ns["loader"].spec.group_column) == (
+        "masks",
+        "patient",
+    )
+
+
+def test_several_sources_and_a_path_with_spaces(shell, pets, tmp_path):
+    more = write_classes(tmp_path / "more pets", {"cat": 2})
+    builder = open_builder(shell, (str(pets), str(more)), {}, "loader")
+    assert "32 images" in text_of(builder.card)
+    for typed, count in (more, "2 images"), (f"{pets} {pets}/cat", "43 images"), (f'"{more}"', "2 images"):
+        choose(builder, typed)
+        assert count in text_of(builder.card) and not builder.status.error
+
+
+def test_browsing_enters_an_archive_and_picks_a_label_file(shell, tmp_path, monkeypatch):
+    write_files(tmp_path, {"1.jpg": textured(1), "names.csv": "file,label\n1.jpg,fox\n2.jpg,owl"})
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        for name in ("photos/1.jpg", "photos/2.jpg"):
+            archive.write(tmp_path / "1.jpg", name)
+    monkeypatch.chdir(tmp_path)
+    builder = open_builder(shell, None, {}, "loader", in_s3=False)
+    enter_folder(builder.browser, "names.csv")
+    enter_folder(builder.browser, "data.zip")
+    builder.browser.names.index = names_in(builder.browser).index("photos/")
+    press(builder, builder.browser.use)
+    assert builder.source.value == f"{tmp_path}/data.zip/photos"
+    assert "owl" in text_of(builder.card)
 
 
 def test_a_run_that_nobody_watches_stops_at_a_bad_source(shell, tmp_path):
@@ -158,7 +268,8 @@ def test_a_slow_source_can_be_cancelled_and_never_replaces_a_newer_one(shell, pe
 def test_browsing_from_the_buckets_to_a_source(shell, pets_in_s3):
     builder = open_builder(shell, None, {}, "loader")
     browser = builder.browser
-    assert builder.build.disabled
+    press(builder, builder.build)
+    assert "no source yet" in text_of(builder.status.box)
     enter_folder(browser, pets_in_s3.split("/")[2] + "/")
     enter_folder(browser, "data/")
     enter_folder(browser, "cat/")
@@ -202,7 +313,7 @@ def test_names_stay_plain_text(shell, tmp_path):
     press(builder.browser, builder.browse)
     assert f"{name}/" in names_in(builder.browser)
     assert name in text_of(builder.card) and name in text_of(builder.browser.box)
-    for widget in (builder.card, builder.lines, builder.new_cell):
+    for widget in (builder.card, builder.lines):
         assert BeautifulSoup(widget.value, "html.parser").find(id="x") is None
 
 

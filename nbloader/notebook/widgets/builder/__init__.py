@@ -1,5 +1,6 @@
 """The builder: choose a source and options, see what they give, and bind the loaders."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from nbloader.notebook.widgets.builder.browser import BUCKETS
@@ -7,9 +8,14 @@ from nbloader.notebook.widgets.builder.form import Builder
 
 
 def open_builder(
-    shell: Any, source: str | None, options: dict[str, Any], name: str, in_s3: bool = True
+    shell: Any,
+    source: str | tuple[str, ...] | None,
+    options: Mapping[str, Any],
+    name: str,
+    in_s3: bool = True,
+    bare_words: Mapping[str, str] | None = None,
 ) -> Builder:
-    """With no source, browsing starts at the buckets, or else in the notebook's folder."""
-    builder = Builder(shell, source, options, name, BUCKETS if in_s3 else ".")
+    """Shows a builder. With no source, browsing starts at the buckets or in the notebook's folder."""
+    builder = Builder(shell, source, options, name, BUCKETS if in_s3 else ".", bare_words)
     builder.open()
     return builder

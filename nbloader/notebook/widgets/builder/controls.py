@@ -1,72 +1,145 @@
 """A control for each option of a loader. Its kind chooses the control, so a new option needs no code here."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbloader.errors import OptionError
-from nbloader.notebook.flags import checked
+from nbloader.notebook import flags
 from nbloader.notebook.widgets import parts
 from nbloader.options import kinds
-from nbloader.options.serialize import Namespace, from_text, to_text
+from nbloader.options.serialize import Namespace, to_text, to_word
 from nbloader.options.spec import OPTIONS, Option
-from nbloader.reports import markup
+
+#: Text that starts with one of these is read as a word of a magic's line. Other text is taken as it is.
+QUOTES_AND_EXPANSIONS = ('"', "'", "$", "{")
 
 
 class Control:
-    def __init__(self, option: Option, value: Any) -> None:
+    """The field or menu of one option."""
+
+    def __init__(self, option: Option, value: Any, bare_word: str | None = None) -> None:
         self.option = option
         self.widget = _widget_for(option)
-        self._unspoken = option.default  # what an empty control stands for
+        self._when_empty = option.default
         if option.is_default(value):
             return
         if isinstance(option.kind, kinds.Switch):
             self.widget.value = value
-        elif text := _text_for(option, value):
-            self.widget.value = text
-        else:
-            self._unspoken, self.widget.placeholder = value, "as given"
+            return
+        try:
+            self.widget.value = bare_word or text_for(option, value)
+        except OptionError:  # an object that no variable holds
+            self._when_empty, self.widget.placeholder = value, "as given"
 
-    def value(self, namespace: Namespace) -> Any:
+    @property
+    def is_set(self) -> bool:
+        entered = self.widget.value
+        if isinstance(self.option.kind, kinds.Switch):
+            return bool(entered != self.option.default)
+        return entered not in ("", _default_text(self.option)) or self._when_empty is not self.option.default
+
+    def word(self, namespace: Namespace) -> flags.Word | None:
+        """Returns what was entered as the word that would follow the flag, or None for an empty field."""
         entered = self.widget.value
         if not isinstance(entered, str):
-            return entered
-        if not entered.strip():
-            return self._unspoken
-        return checked(self.option, from_text(self.option, entered.strip(), namespace), self.option.name)
+            return flags.Word("", entered, is_text=False)
+        text = entered.strip() or (entered if isinstance(self.option.kind, kinds.Separator) else "")
+        if text.startswith(QUOTES_AND_EXPANSIONS):
+            word = flags.first_word(text, namespace)
+            if word.typed == text:
+                return word
+        return flags.Word(text, text, is_text=True) if text else None
+
+    def value(self, word: flags.Word | None, namespace: Namespace) -> Any:
+        return self._when_empty if word is None else flags.value_of(self.option, word, namespace)
 
 
 class Controls:
-    def __init__(
-        self, given: Mapping[str, Any], first: widgets.Widget, on_change: Callable[..., None]
-    ) -> None:
-        self.by_name = {name: Control(each, given.get(name, each.default)) for name, each in OPTIONS.items()}
-        for control in self.by_name.values():
-            control.widget.observe(on_change, "value")
-        common = [control.widget for control in self.by_name.values() if control.option.common]
-        rest = [control for control in self.by_name.values() if not control.option.common]
-        groups = [
-            _group(title, (control.widget for control in rest if control.option.group == title))
-            for title in dict.fromkeys(control.option.group for control in rest)
-        ]
-        self.box = parts.column(
-            parts.row(first, *common, kind="nbl-fields"), parts.folded("More options", parts.column(*groups))
-        )
+    """The common options in one row, and the others folded away below, in a tab for each group."""
 
-    def options(self, namespace: Namespace) -> dict[str, Any]:
-        return {name: control.value(namespace) for name, control in self.by_name.items()}
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        first: widgets.Widget,
+        on_entry: Callable[[str], None],
+        bare_words: Mapping[str, str] | None = None,
+    ) -> None:
+        self.by_name = {
+            name: Control(option, given.get(name, option.default), (bare_words or {}).get(name))
+            for name, option in OPTIONS.items()
+        }
+        self.unreadable: str | None = None  # the option on which `read` last failed
+        self._groups: dict[str, list[Control]] = {}
+        for name, control in self.by_name.items():
+            watch(control.widget, name, on_entry)
+            if not control.option.common:
+                self._groups.setdefault(control.option.group, []).append(control)
+        common = [control.widget for control in self.by_name.values() if control.option.common]
+        self.tabs = widgets.Tab(
+            [
+                parts.row(*(each.widget for each in group), kind="nbl-fields")
+                for group in self._groups.values()
+            ]
+        )
+        self.more = parts.folded("More options", self.tabs)
+        self.box = parts.column(parts.row(first, *common, kind="nbl-fields"), self.more)
+        self.mark(())
+
+    def read(self, namespace: Namespace) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns every option's value, and the bare words among them, as `flags.parse` does."""
+        options, bare_words = {}, {}
+        for name, control in self.by_name.items():
+            self.unreadable = name
+            word = control.word(namespace)
+            options[name] = control.value(word, namespace)
+            if word and flags.is_bare(control.option, word, namespace):
+                bare_words[name] = word.value
+        self.unreadable = None
+        return options, bare_words
+
+    def mark(self, faulty: Collection[str]) -> None:
+        """Marks the controls that are at fault, and says in the titles what the folded part holds."""
+        for name, control in self.by_name.items():
+            parts.set_class(control.widget, "nbl-invalid", name in faulty)
+        self.tabs.titles = [_title(name, group, faulty) for name, group in self._groups.items()]
+        folded = [control for group in self._groups.values() for control in group]
+        self.more.titles = [_title("More options", folded, faulty)]
+
+
+def watch(control: widgets.Widget, name: str, on_entry: Callable[[str], None]) -> None:
+    """Calls `on_entry` with the name after each change, and on Enter, which asks for another try."""
+    control.observe(lambda _: on_entry(name), "value")
+    if isinstance(control, widgets.Text):
+        parts.on_enter(control, lambda: on_entry(name))
 
 
 def field(control: type[widgets.DOMWidget], label: str, help: str, **traits: Any) -> Any:
-    """A control with its label above it."""
+    """Returns a control with its label above it."""
     return control(description=label, tooltip=help, **traits).add_class("nbl-field")
 
 
+def text_for(option: Option, value: Any) -> str:
+    """Returns the text that gives a control this value."""
+    text = to_text(option, value)
+    is_plain = text and text == text.strip() and not text.startswith(QUOTES_AND_EXPANSIONS)
+    return text if text and is_plain else to_word(option, value)
+
+
+def _title(name: str, controls: list[Control], faulty: Collection[str]) -> str:
+    count = sum(control.is_set for control in controls)
+    return name + f" ({count})" * bool(count) + " ⚠" * any(each.option.name in faulty for each in controls)
+
+
+def _default_text(option: Option) -> str:
+    return "" if option.default is None else str(option.default).removeprefix("torch.")
+
+
 def _widget_for(option: Option) -> Any:
-    kind, about = option.kind, (option.name.replace("_", " ").capitalize(), f"{option.flag}: {option.help}")
-    default = "" if option.default is None else str(option.default).removeprefix("torch.")
+    kind, default = option.kind, _default_text(option)
+    label = option.name.replace("_", " ").capitalize().replace("Coco", "COCO").replace("Aws", "AWS")
+    about = label, f"{option.flag}: {option.help}"
     if isinstance(kind, kinds.Switch):
         choices = [("auto", None)] * (option.default is None) + [("on", True), ("off", False)]
         return field(
@@ -79,14 +152,3 @@ def _widget_for(option: Option) -> Any:
             widgets.Combobox, *about, options=kind.words, placeholder=default, continuous_update=False
         )
     return field(widgets.Text, *about, placeholder=default or "\u200b", continuous_update=False)
-
-
-def _text_for(option: Option, value: Any) -> str | None:
-    with suppress(OptionError):  # an object that no variable holds
-        return to_text(option, value)
-    return None
-
-
-def _group(title: str, fields: Iterable[widgets.Widget]) -> widgets.Box:
-    heading = parts.html(content=markup.tag("b", title, style="font-size:12px"))
-    return parts.column(heading, parts.row(*fields, kind="nbl-fields"), kind="nbl-group")

@@ -1,0 +1,96 @@
+"""The magics that look at a loader and change nothing: `%preview`, `%check_dataset` and `%profile_loader`."""
+
+from dataclasses import replace
+from typing import Any
+
+from IPython.display import display
+
+from nbloader.errors import OptionError
+from nbloader.notebook.magic import Call, magic
+from nbloader.notebook.messages import with_flags
+from nbloader.options.spec import SPLITS
+from nbloader.reports import preview as view
+from nbloader.reports.check import Report, check
+from nbloader.reports.profile import profile
+from nbloader.reports.waiting import WaitWatch
+
+
+@magic("EXPR", options=view.OPTIONS)
+def preview(call: Call) -> view.Preview:
+    """Draws a loader, dataset, batch, tensor or array, ours or anyone's, with its normalisation undone.
+
+    It moves neither the loader's epoch nor any random state.
+
+    Examples:
+      %preview loader
+      %preview loader --count 4 --variants 7
+      %preview images[:8] --normalize imagenet
+      %preview frame --channels bgr
+    """
+    return view.preview(call.arguments[0], **call.options)
+
+
+@magic("NAME")
+def check_dataset(call: Call) -> Report:
+    """Scans for broken files, duplicates, leaks between splits and imbalance. It changes no file.
+
+    Where a load bound train_NAME, val_NAME and test_NAME, all of them are checked together.
+
+    Examples:
+      %check_dataset loader
+      %check_dataset train_loader, val_loader
+      report = %check_dataset loader
+    """
+    report = check(with_other_splits(call.arguments[0], call.expression, call.shell.user_ns))
+    report.findings = [replace(each, advice=with_flags(each.advice)) for each in report.findings]
+    return report
+
+
+def with_other_splits(given: Any, name: str, variables: dict[str, Any]) -> Any:
+    """Returns all the splits that a load bound beside this loader, or else the loader itself."""
+    for stem in (name, name.partition("_")[2]):
+        splits = {split: variables[f"{split}_{stem}"] for split in SPLITS if f"{split}_{stem}" in variables}
+        if any(loader is given for loader in splits.values()):
+            # A variable of that name may be left from a load of other data.
+            return {split: loader for split, loader in splits.items() if _root(loader) == _root(given)}
+    return given
+
+
+def _root(loader: Any) -> str | None:
+    return getattr(getattr(loader, "dataset", None), "root", None)
+
+
+@magic("[NAME]", takes_cell=True)
+def profile_loader(call: Call) -> Any:
+    """Says where a loader's time goes and what to change, or how long a cell waited for data.
+
+    The line form reads batches for a few seconds. It moves no epoch of a loader of ours.
+
+    Examples:
+      %profile_loader loader
+
+      %%profile_loader
+      for images, labels in loader:
+          train_step(images, labels)
+    """
+    if call.cell is not None:
+        return _profile_cell(call.shell, call.cell)
+    if not call.arguments:
+        raise OptionError(
+            "Name a loader, as in %profile_loader loader, or start a cell with %%profile_loader."
+        )
+    result = profile(call.arguments[0])
+    if getattr(call.arguments[0], "origin", None):  # anyone else's loader has keywords and no flags
+        return replace(result, advice=with_flags(result.advice))
+    return result
+
+
+def _profile_cell(shell: Any, cell: str) -> None:
+    with WaitWatch() as watch:
+        result = shell.run_cell(cell)
+    error = result.error_before_exec or result.error_in_exec
+    if error is None or isinstance(error, KeyboardInterrupt):  # a long training is profiled by stopping it
+        display(watch.profile())
+    if error is not None:
+        error._render_traceback_ = list  # shown already, and raised again so that Run All stops
+        raise error
