@@ -55,7 +55,8 @@ class EncodedImage:
         self.options = options
         self.keep = False
         self.space: jpeg.Space | None = None  # where the pixels that are kept go
-        self.fields: dict[str, Any] = {}  # what a written data set stores beside the image
+        self.nbytes = len(data)  # with the fields and the kept pixels; the cache reads it after every use
+        self._fields: Any = {}
         self._gives_floats = options.mode == "unchanged" or options.value_range is not None
         self._size: tuple[int, int] | None = None  # None until the header has been read
         self._orientation = UPRIGHT
@@ -85,9 +86,14 @@ class EncodedImage:
         return 1 in self._kept or 1 in self._unused
 
     @property
-    def nbytes(self) -> int:
-        held = [*self._kept.values(), *self._unused.values()]
-        return len(self.data) + getattr(self.fields, "nbytes", 0) + sum(pixels.nbytes for pixels in held)
+    def fields(self) -> Any:
+        """What a shard stores beside the image, by name."""
+        return self._fields
+
+    @fields.setter
+    def fields(self, fields: Any) -> None:
+        self._fields = fields
+        self._count_bytes()
 
     def part(self, box: Box, shrink: float = 1) -> np.ndarray:
         """Returns a box of the pixels as stored, at up to `shrink` times smaller, not to be written to.
@@ -165,7 +171,10 @@ class EncodedImage:
                 width, height = header.width, header.height
             else:  # Other formats cannot be decoded in part, so they are decoded now.
                 pixels = self._decode_other()
-                (self._kept if self.keep else self._unused)[1] = pixels
+                if self.keep:
+                    self._keep(1, pixels)
+                else:
+                    self._unused[1] = pixels
                 height, width = pixels.shape[:2]
         except Exception as error:
             self._fail(error)
@@ -189,9 +198,9 @@ class EncodedImage:
     def _whole(self, scale: int) -> np.ndarray:
         if self._size is None:
             self._read_header()
-        pixels = self._kept.get(scale)
-        if pixels is None:
-            pixels = self._unused.pop(scale, None)
+        if (pixels := self._kept.get(scale)) is not None:
+            return pixels
+        pixels = self._unused.pop(scale, None)
         if pixels is None:
             try:
                 if self._jpeg is None:
@@ -202,8 +211,16 @@ class EncodedImage:
             except Exception as error:
                 self._fail(error)
         if self.keep:
-            self._kept[scale] = pixels
+            self._keep(scale, pixels)
         return pixels
+
+    def _keep(self, scale: int, pixels: np.ndarray) -> None:
+        self._kept[scale] = pixels
+        self._count_bytes()
+
+    def _count_bytes(self) -> None:
+        kept = sum([pixels.nbytes for pixels in list(self._kept.values())])  # Another thread may add a scale.
+        self.nbytes = len(self.data) + getattr(self._fields, "nbytes", 0) + kept
 
     def _decode_other(self) -> np.ndarray:
         options = self.options

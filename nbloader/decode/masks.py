@@ -77,15 +77,12 @@ class EncodedMask:
         self.name = name
         self.data = data
         self.keep = False
+        self.nbytes = len(data)  # with the kept pixels
         self._values = values
         self._kept: np.ndarray | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EncodedMask, (self.name, self.data, self._values)
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.data) + (0 if self._kept is None else self._kept.nbytes)
 
     def pixels(self, image: EncodedImage) -> np.ndarray:
         """Returns the class indices that lie on the upright image, not to be written to.
@@ -97,7 +94,7 @@ class EncodedMask:
         stored = self.read_stored()
         pixels = np.ascontiguousarray(self._turned(self._indices(stored), stored.orientation, image))
         if self.keep:
-            self._kept = pixels
+            self._kept, self.nbytes = pixels, len(self.data) + pixels.nbytes
         return pixels
 
     def stored(self) -> np.ndarray:

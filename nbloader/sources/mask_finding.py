@@ -53,9 +53,7 @@ class MaskPairs:
     def attach(self, found: Splits) -> Splits:
         """Gives each split its masks, and leaves out the images that have none."""
         if self.folder is None:
-            may_hold_masks = (
-                self.spec.labels in ("auto", "none") if isinstance(self.spec.labels, str) else False
-            )
+            may_hold_masks = _is_by_folders(self.spec) and self.spec.labels != "folders"
             return noted(found, unnamed_masks(self.files, self.spec)) if may_hold_masks else found
 
         store, listing, missing = self.folder.files.store, self.folder.files.listing, list(self.missing)
@@ -80,7 +78,8 @@ class MaskPairs:
             notes.append(Note(text, warning=True))
         sample = Listing.join([objects for _, objects in paired.values()])
         values, about_values = choose_values(store, sample, self.spec, classes)
-        notes += left_out("image", "without a mask", missing) + about_values
+        notes += [*sidecars.about_folder(self.files, self.folder, "masks"), *about_values]
+        notes += left_out("image", "without a mask", missing)
         return {
             split: replace(
                 self._named(index, classes),
@@ -108,14 +107,9 @@ class MaskPairs:
         return () if are_labels else given
 
     def _named(self, index: Index, classes: tuple[str, ...]) -> Index:
+        """Gives the index the masks' class names, unless its labels have classes that are wanted."""
         fields = self.spec.fields or ()
-        names = (
-            [fields]
-            if isinstance(fields, str)
-            else fields.values()
-            if isinstance(fields, Mapping)
-            else fields
-        )
+        names = fields.values() if isinstance(fields, Mapping) else fields
         # Folders such as frames/, or a city's name, are no classes that anyone asked for.
         is_unasked = _is_by_folders(self.spec) and self.spec.labels != "folders" and "label" not in names
         has_none = not index.classes and _is_by_folders(self.spec)
@@ -154,9 +148,8 @@ def find_masks(files: Files, spec: LoaderSpec) -> MaskPairs:
 
     images = _without_masks(files, folder).images
     missing: tuple[str, ...] = ()
-    if _is_by_folders(
-        spec
-    ):  # Other kinds of annotation, such as SegmentationObject/, must be no classes either.
+    # Other kinds of annotation, such as SegmentationObject/, must be no classes either.
+    if _is_by_folders(spec):
         has_mask = np.isin(images, list(pairs))
         missing = tuple(filter(sidecars.include_matcher(spec), files.keys(images[~has_mask])))
         images = images[has_mask]
@@ -184,7 +177,7 @@ def _by_name(files: Files, typed: str, spec: LoaderSpec) -> tuple[SidecarFolder,
         stems = {row: stem_of(key) for row, key in keys.items()}
     folder = folder._replace(rows=np.fromiter(stems, np.int64, len(stems)))
     images = _without_masks(files, folder)
-    if not len(images.images):
+    if not len(images.images) or files.store.root.startswith(folder.files.store.root + "/"):
         raise SourceError(
             f"masks={typed!r} takes every image in {files.store.root} for a mask. As the source, name "
             "the folder of the images, or one that holds both."

@@ -74,6 +74,18 @@ def find_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder | N
     return SidecarFolder(files, visible[files.by_folder(visible, lambda f: f.startswith(starts)) == 1], tops)
 
 
+def about_folder(files: Files, folder: SidecarFolder, what: str) -> list[Note]:
+    """Names a folder that lies outside the source, and warns if its listing is a saved one."""
+    if folder.files.store is files.store:
+        return []
+    text, is_saved = (
+        f"The {what} are from {folder.files.store.root}.",
+        folder.files.listing.saved_at is not None,
+    )
+    stale = " Its listing is a saved one, which lacks any file added since. refresh=True lists again."
+    return [Note(text + stale * is_saved, warning=is_saved)]
+
+
 def is_local(location: str) -> bool:
     """Tells whether a path is a folder, an archive or a place in one."""
     return os.path.exists(location) or any(map(os.path.isfile, Path(location).parents))

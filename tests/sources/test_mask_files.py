@@ -56,7 +56,9 @@ def test_masks_outside_the_source(source):
         assert paired(f"{root}/images", masks=masks) == {None: {"a.jpg": "a.png", "c.jpg": "c.png"}}
     index = only(f"{root}/images", masks=f"{root}/masks")
     assert note(index, "1 image without a mask").warning and list(index.masks.missing) == ["b.jpg"]
-    assert index.masks.encoded(1, b"").name == f"{root}/masks/c.png"
+    assert index.masks.encoded(1, b"").name == f"{root}/masks/c.png" and note(index, f"from {root}/masks.")
+    with pytest.raises(SourceError, match="takes every image"):
+        find(f"{root}/images", masks=root)
 
 
 def test_a_relative_folder_is_looked_for_in_the_working_folder_first(disk, monkeypatch):

@@ -62,6 +62,7 @@ def read_folder(files: Files, folder: SidecarFolder, spec: LoaderSpec) -> Entrie
     )
     entries.rows = np.array([image_of.get(row, NO_FILE) for row in rows], np.int64)
     entries.notes.insert(0, Note(f"The labels are from {counted(len(rows), 'Pascal VOC file')}."))
+    entries.notes += sidecars.about_folder(files, folder, "XML files")
     entries.read = rows if folder.files.store is files.store else []
     if sets := sidecars.image_sets(files, folder, rows, "Main", spec):
         entries.splits, entries.excused = sets.splits, np.flatnonzero(sets.splits == NO_SPLIT).tolist()

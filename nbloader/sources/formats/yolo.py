@@ -227,6 +227,7 @@ def _read_sidecars(files: Files, folder: SidecarFolder, lists: list[LabelFile], 
             entries.learn(number, name or str(number), file.line(number + 1))
     names_from = f"the classes from {lists[0].name}" if lists else "no classes.txt names the classes"
     entries.notes.append(Note(f"The labels are from {counted(len(pairs), 'YOLO file')}, and {names_from}."))
+    entries.notes += sidecars.about_folder(files, folder, "text files")
     wanted = [(entry, pairs[row]) for entry, row in enumerate(rows.tolist()) if row in pairs]
     entries.labels = _boxes(folder.files, wanted, entries, spec, has_keypoints=False)
     used = {file.key for file in lists}
