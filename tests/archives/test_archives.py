@@ -198,6 +198,12 @@ def test_a_folder_with_one_archive_loads_it_and_says_so(data, published):
     assert values(source, "label", labels="names.csv") == [0, 1, 2, 0, 1, 2]
 
 
+def test_a_mistyped_archive_gets_the_nearest_name(data, published):
+    write_zip(data / "pets.zip", PETS)
+    with pytest.raises(SourceError, match=r"no file .*/pest\.zip\. Did you mean 'pets\.zip'"):
+        dataset(f"{published(data)}/pest.zip")
+
+
 def test_several_zips_are_refused_with_a_way_out_that_works(data):
     sources = [write_zip(data / name, PETS) for name in ("a.zip", "b.zip")]
     with pytest.raises(SourceError, match=r"2 archives.*such as .*a\.zip, or give a list"):

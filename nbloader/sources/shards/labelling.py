@@ -89,7 +89,7 @@ def shard_indexes(
     def index_of(split: str | None, chosen: np.ndarray) -> Index:
         columns = contents.columns.take(rows[chosen])
         if labelled.columns:  # A label table's column wins over the shards' own of that name.
-            both = ChainMap(columns_at(labelled.columns, chosen), columns)  # type: ignore[arg-type]
+            both: Any = ChainMap(columns_at(labelled.columns, chosen), columns)  # type: ignore[arg-type]
             columns = TableColumns.join([both], [len(chosen)])
         return ShardIndex(
             contents.store,

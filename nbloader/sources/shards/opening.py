@@ -67,7 +67,7 @@ def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
     store = open_store(location, spec)
     if isinstance(store, ArchiveStore):
         return _archive(store, spec, may_have_siblings=True)
-    listing = store.list()
+    listing = _listing_of(store, spec)
     if not _may_hold_archives(listing) or listed(listing, MANIFEST) or listed(listing, JOB):
         return OpenedSource(store, listing)
     return _folder_with_archives(store, listing, spec)
@@ -81,6 +81,19 @@ def shard_samples(opened: OpenedSource, spec: LoaderSpec, label: Labeller) -> di
     shard_files, beside = listing.take(rows), listing.take(np.setdiff1d(np.arange(len(listing)), rows))
     read = parquet_contents if shard_files.keys[0].lower().endswith(PARQUET) else webdataset_contents
     return shard_indexes(read(store, shard_files, spec), beside, notes, spec, label)
+
+
+def _listing_of(store: Store, spec: LoaderSpec) -> Listing:
+    """Lists a folder. Where it is missing and named like an archive, the error names the nearest file."""
+    try:
+        return store.list()
+    except SourceError:
+        folder, name = os.path.split(store.root)
+        if not name.lower().endswith(_PACKED_SUFFIXES) or os.path.exists(store.root) or folder.endswith(":"):
+            raise
+        if hint := open_folder(folder, spec).suggest(name):
+            raise SourceError(f"There is no file {store.root}.{hint}") from None
+        raise
 
 
 def _may_hold_archives(listing: Listing) -> bool:

@@ -109,12 +109,12 @@ class ArchiveStore(Store):
         rows = _rows_under(keys, self._prefix)
         if not rows:
             self._refuse_empty()
-        row, folders, files = int(cursor or rows.start), [], []
-        while row < rows.stop and len(folders) + len(files) < PAGE_NAMES:
+        row, page = int(cursor or rows.start), Page([], [], None)
+        while row < rows.stop and len(page.folders) + len(page.files) < PAGE_NAMES:
             name, slash, _ = keys[row][len(self._prefix) :].partition("/")
-            (folders if slash else files).append(name)
+            (page.folders if slash else page.files).append(name)
             row = _rows_under(keys, f"{self._prefix}{name}/").stop if slash else row + 1
-        return Page(folders, files, str(row) if row < rows.stop else None)
+        return page._replace(next_cursor=str(row) if row < rows.stop else None)
 
     def stat(self, key: str) -> ObjectRef | None:
         listing = self.members.listing
