@@ -7,7 +7,7 @@ import os
 import random
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageChops, ImageDraw, ImageFilter
 
 # Red and blue trade places, and orange turns blue, if anything swaps the channels.
 COLOURS = {"red": (215, 35, 35), "green": (35, 165, 70), "blue": (35, 80, 220), "orange": (245, 145, 20)}
@@ -29,6 +29,56 @@ def source(own=""):
 def segmentation_source():
     """A prefix of drawn scenes, with images/ and masks/ in each split, that needs no AWS account."""
     return _in_demo_bucket("scenes", drawn_scenes)
+
+
+def survey():
+    """Two prefixes of drawn photos with a DataFrame each: labelled ones, and an unlabelled test set."""
+    import pandas
+
+    rows = pandas.DataFrame(_survey_rows()).sample(frac=1, random_state=0)
+    is_test = rows.patient >= "P40"
+    photos, tests = _in_demo_bucket("photos", _survey_photos), _in_demo_bucket("new-photos", _survey_tests)
+    return photos, rows[~is_test].drop(columns="drawn"), tests, rows[is_test][["id", "age"]]
+
+
+def _survey_rows():
+    """Five photos of each patient, mostly of one colour. A few have the wrong label."""
+    draws = random.Random(0)
+    for patient in range(46):
+        own, age = draws.choices(("red", "green", "blue"), (6, 3, 2))[0], draws.randint(20, 80)
+        for number in range(5 * patient, 5 * patient + 5):
+            drawn = own if draws.random() < 0.8 else draws.choice(("red", "green", "blue"))
+            label = drawn if number % 29 else ("blue" if drawn == "red" else "red")
+            yield {
+                "id": f"IMG_{number:04}",
+                "label": label,
+                "patient": f"P{patient:02}",
+                "age": age,
+                "drawn": drawn,
+            }
+
+
+@functools.cache
+def _survey_files():
+    draws, files = random.Random(0), {}
+    for row in _survey_rows():
+        blotches = Image.frombytes("L", (6, 6), bytes(draws.randint(110, 255) for _ in range(36)))
+        ground = blotches.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC).convert("RGB")
+        data = io.BytesIO()
+        ImageChops.multiply(_draw(row["drawn"], draws.choice(SHAPES), draws), ground).save(data, "JPEG")
+        files[f"{row['id']}.jpg"] = data.getvalue()
+    # The check is to find a file that was cut short, and two that were uploaded twice.
+    files["IMG_0017.jpg"] = files["IMG_0017.jpg"][:900]
+    files["IMG_0021.jpg"], files["IMG_0058.jpg"] = files["IMG_0020.jpg"], files["IMG_0057.jpg"]
+    return list(files.items())
+
+
+def _survey_photos():
+    return _survey_files()[:200]
+
+
+def _survey_tests():
+    return _survey_files()[200:]
 
 
 def _in_demo_bucket(prefix, files):

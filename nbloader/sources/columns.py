@@ -41,6 +41,19 @@ class _Stacked(NamedTuple):
         return np.concatenate(arrays)
 
 
+class _Picked(NamedTuple):
+    """Some rows of a column, which have not been read yet."""
+
+    cells: Any
+    rows: np.ndarray
+
+    def read(self) -> Cells:
+        cells = self.cells.read() if isinstance(self.cells, _Stacked) else self.cells
+        return (
+            [cells[row] for row in self.rows.tolist()] if isinstance(cells, list) else cells.take(self.rows)
+        )
+
+
 class TableColumns(Mapping[str, np.ndarray]):
     """The columns of a table, for some of its rows. A column gets its type when it is first asked for.
 
@@ -64,6 +77,14 @@ class TableColumns(Mapping[str, np.ndarray]):
     def take(self, positions: np.ndarray) -> "TableColumns":
         rows = np.where(positions == NO_ROW, NO_ROW, self._rows[positions])
         return TableColumns(self._cells, rows, self._decimal_comma)
+
+    def only(self, positions: np.ndarray) -> "TableColumns":
+        """Takes rows as `take` does, and lets no others, such as a total or a row of units, decide a type."""
+        rows = self.take(positions)._rows
+        has_row = rows != NO_ROW
+        picked = rows[has_row]
+        cells = {name: _Picked(column, picked) for name, column in self._cells.items()}
+        return TableColumns(cells, np.where(has_row, np.cumsum(has_row) - 1, NO_ROW), self._decimal_comma)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._taken:
@@ -99,8 +120,8 @@ def object_array(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def _typed(cells: Cells | _Stacked, decimal_comma: bool) -> np.ndarray:
-    if isinstance(cells, _Stacked):
+def _typed(cells: Cells | _Stacked | _Picked, decimal_comma: bool) -> np.ndarray:
+    if isinstance(cells, _Stacked | _Picked):
         cells = cells.read()
     if isinstance(cells, PackedStrings):
         codes_of: dict[str, int] = {}

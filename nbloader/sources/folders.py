@@ -26,6 +26,7 @@ from nbloader.sources.split_names import (
 
 #: A folder of such a name, with no other beside it, is a container and not a class.
 CONTAINERS = ("images", "image", "imgs", "img", "jpegimages", "unknown", "unlabeled", "unlabelled")
+_MASKS_ENDING = re.compile(r"(annot|annotation|label|mask|gt|seg)s?$", re.IGNORECASE)
 _LEFT_OUT = -2
 
 
@@ -194,10 +195,12 @@ def _exact_split_folders(
         if spec.labels == "auto" and not spec.split:
             if layout:
                 return layout
+            ending = next(filter(None, map(_MASKS_ENDING.search, others)), None)
+            masks = f' If those hold masks, give masks="*{ending[0]}".' if ending else ""
             raise SourceError(
                 f"{spec.source} has folders named as splits ({some_of(splits)}) beside others "
                 f'({some_of(others)}). Give labels="folders" if they are all classes, or '
-                f'split="{SPLITS[split_number(splits[0])]}" to load a split and leave the others out.'
+                f'split="{SPLITS[split_number(splits[0])]}" to load a split and leave the others out.{masks}'
             )
         if not spec.split:
             return None

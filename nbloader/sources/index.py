@@ -76,7 +76,12 @@ class Index:
             raise OptionError("to_pandas needs pandas. Run: pip install pandas") from None
         labels, names = self._labels_and_names()
         paths = [self.url(row) for row in range(len(self))]
-        frame = {"key": list(self.objects.keys), "path": paths, "label": labels, "class": names}
+        frame: dict[str, Any] = {
+            "key": list(self.objects.keys),
+            "path": paths,
+            "label": labels,
+            "class": names,
+        }
         for name, column in self.columns.items():
             if name not in frame:
                 frame[name] = column

@@ -9,10 +9,7 @@ import numpy as np
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import UNLABELLED, columns_at, labels_at
 from nbloader.sources.notes import Note
-from nbloader.sources.split_names import NO_SPLIT as NO_SPLIT
-from nbloader.sources.split_names import split_number as split_number
-from nbloader.sources.split_names import split_of_file as split_of_file
-from nbloader.sources.split_names import split_of_folder as split_of_folder
+from nbloader.sources.split_names import NO_SPLIT
 
 BACKGROUND = "__background__"
 

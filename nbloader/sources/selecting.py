@@ -1,5 +1,6 @@
 """Applies the options that choose among labelled samples, hold some out, edit them and weight them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,15 +9,17 @@ import numpy as np
 
 from nbloader.errors import OptionError, TransformError, did_you_mean
 from nbloader.formatting import counted
-from nbloader.options.spec import SPLITS, LoaderSpec
+from nbloader.options.spec import FIELDS, SPLITS, LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.edits import keys_to_drop, new_labels, relabelled, unmatched_warning
 from nbloader.sources.files import glob_matcher
 from nbloader.sources.holding_out import folds_of, held_by_fraction, key_hashes, ranks_in_strata, strata_of
 from nbloader.sources.index import UNLABELLED, Index, Splits
 from nbloader.sources.labelled import BACKGROUND, are_positions, composed, with_classes
-from nbloader.sources.labelling.tables import plain
+from nbloader.sources.labelling.tables import field_names, plain
 from nbloader.sources.notes import Note, left_out, some_of
+
+_LIKE_A_NUMBER = re.compile(r"[-+]?(?!0\d)\d[\d.,\s]*")
 
 
 def require_options_fit(spec: LoaderSpec) -> None:
@@ -53,6 +56,7 @@ def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Split
         found = {split: _limited(index, spec.limit) for split, index in found.items()}
     if spec.sampling != "uniform":
         found = {split: _weighted(index, spec.sampling) for split, index in found.items()}
+    found = {split: index.with_notes(_text_field_warnings(index, spec)) for split, index in found.items()}
     return {split: found[split] for split in (None, *SPLITS) if split in found}
 
 
@@ -96,6 +100,24 @@ def _column(index: Index, option: str, name: str) -> np.ndarray:
         or f" Give a label file or DataFrame that has it in labels=, or give {other}."
     )
     raise OptionError(f"{option} names the column {name!r}, but the labels come from no table.{hint}")
+
+
+def _text_field_warnings(index: Index, spec: LoaderSpec) -> list[Note]:
+    """Warns of columns in `fields` that look like numbers, but hold text and so come as lists."""
+    notes = []
+    for name in field_names(spec):
+        if name in FIELDS or name not in index.columns or re.search("id$|name|key|code", name.lower()):
+            continue
+        texts = [value for value in index.columns[name][:1000].tolist() if isinstance(value, str)]
+        if 2 * sum(map(bool, map(_LIKE_A_NUMBER.fullmatch, texts))) > len(texts):
+            values = (value for value in index.columns[name].tolist() if isinstance(value, str))
+            odd = next((value for value in values if not _is_float(value)), texts[0])
+            text = (
+                f"The column {name!r} holds text, such as {odd!r:.80}, so it comes as a list and not as a "
+                "tensor. For a tensor, make all of it numbers, written as in 1234.5."
+            )
+            notes.append(Note(text, warning=True))
+    return notes
 
 
 # include and classes
@@ -185,7 +207,7 @@ def _with_validation(found: Splits, spec: LoaderSpec) -> Splits:
     text = f"Held out {held.sum():,} of {counted(len(whole), 'image')} for validation"
     text += f", as fold {spec.fold} of {spec.folds}" * bool(spec.folds)
     if groups is not None:
-        text += f": {len(np.unique(groups[held])):,} of {counted(int(groups.max()) + 1, 'group')}"
+        text += f": {len(np.unique(groups[held])):,} of {counted(len(np.unique(groups)), 'group')}"
     if spec.folds or groups is not None:
         notes += _untrained_warning(whole, held)
     whole = whole.with_notes([Note(f"{text}."), *notes])
@@ -196,7 +218,7 @@ def _with_validation(found: Splits, spec: LoaderSpec) -> Splits:
 
 
 def _groups(index: Index, given: str | Callable[[str], Any]) -> tuple[np.ndarray, list[Note]]:
-    """Numbers the groups from 0. A sample that has none is a group of its own."""
+    """Numbers the groups. A sample that has none is a group of its own."""
     values: list[Any] = []
     if isinstance(given, str):
         values = _column(index, "group_column", given).tolist()
@@ -208,20 +230,21 @@ def _groups(index: Index, given: str | Callable[[str], Any]) -> tuple[np.ndarray
                 raise TransformError(
                     f"The group_column function failed on {key!r}: {type(error).__name__}: {error}."
                 ) from error
-    missing = [
-        row
-        for row, value in enumerate(values)
-        if value is None or (isinstance(value, float | str) and (value != value or value == ""))
-    ]
-    for row in missing:
-        values[row] = (None, index.key(row))
     try:
         numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
     except TypeError:
         raise OptionError(
             "group_column gives lists or other values that cannot name a group. Use text or numbers."
         ) from None
+    numbers |= {
+        value: -1
+        for value in numbers
+        if value is None or (isinstance(value, float | str) and (value != value or value == ""))
+    }
     groups = np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+    missing = np.flatnonzero(groups < 0).tolist()
+    own: dict[str, int] = {}
+    groups[missing] = [own.setdefault(index.key(row), len(numbers) + len(own)) for row in missing]
     text = f"group_column is empty for {counted(len(missing), 'image')}, so each is a group of its own."
     return groups, [Note(text, [index.key(row) for row in missing], warning=True)] * bool(missing)
 
@@ -339,4 +362,4 @@ def _weighted_by(index: Index, name: str, column: np.ndarray) -> Index:
 
 
 def _is_float(text: str) -> bool:
-    return text.replace(".", "", 1).isdecimal()
+    return text.isascii() and text.removeprefix("-").replace(".", "", 1).isdecimal()

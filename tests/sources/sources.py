@@ -42,3 +42,12 @@ def note(index, words):
     found = [each for each in index.notes if words in each.text]
     assert len(found) == 1, [each.text for each in index.notes]
     return found[0]
+
+
+def all_splits(source, **options):
+    """Finds the samples as `load_splits` does."""
+    return find_samples(LoaderSpec(source, **options), all_splits=True)
+
+
+def warnings_of(index):
+    return [each.text for each in index.notes if each.warning]

@@ -24,7 +24,8 @@ _AS_TEXT: dict[str, Any] = {
 
 
 def fit(file: LabelFile) -> int:
-    return BY_SYNTAX if re.match(r'\{\s*["}]|\[\s*[\[{\]]', file.head) else NO
+    has_stray_line = file.suffix == ".jsonl" and '\n{"' in file.head  # which its error will then name
+    return BY_SYNTAX if has_stray_line or re.match(r'\{\s*["}]|\[\s*[\[{\]]', file.head) else NO
 
 
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:

@@ -80,6 +80,13 @@ def _array(series: Any) -> np.ndarray:
     """Copies a column of any dtype, with None for whatever is missing."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf" and series.dtype != np.uint64:
         return _widened(series.to_numpy())
+    # Text that repeats, as labels and groups do, becomes one Python string for each different value.
+    if (
+        str(series.dtype).startswith(("str", "large_str", "category"))
+        and not series.take(np.arange(min(len(series), 5000))).is_unique
+    ):
+        codes, distinct = series.factorize()
+        return object_array([*distinct.tolist(), None])[codes]
     # Through a list, as Arrow and nullable integers would otherwise become floats and lose digits.
     values = object_array(series.astype(object).tolist())
     values[np.asarray(series.isna())] = None

@@ -4,6 +4,8 @@ import posixpath
 import re
 from contextlib import suppress
 
+import numpy as np
+
 from nbloader.errors import NbloaderError
 from nbloader.sources import box_tables
 from nbloader.sources.files import Files
@@ -41,7 +43,7 @@ def unused_label_files(files: Files, labelled: Labelled) -> list[Note]:
         }
     matcher = Matcher(files, None)
     lists = _split_lists(files, rows, matcher) if labelled.splits is None else []
-    is_bare = labelled.labels == UNLABELLED
+    is_bare = np.asarray(labelled.labels) == UNLABELLED
     if labelled.classes and not (is_bare & (labelled.splits != TEST)).any():
         rows = {key: row for key, row in rows.items() if _WELL_KNOWN.search(key)}
     keys = sorted(rows, key=_unlikeliness)

@@ -132,7 +132,16 @@ def _entry_splits(
         return None if NO_SPLIT in numbers[chosen] else numbers
 
     of_folders = by_folders(split_of_folder)
-    of_files, are_exact = _file_splits(entries, chosen, notes)
+    of_files, are_exact = _file_splits(
+        entries, chosen, of_folders is None and entries.labels is not None, notes
+    )
+    if (
+        of_folders is not None
+        and of_files is not None
+        and spec.split
+        and SPLITS.index(spec.split) not in of_files
+    ):
+        of_files = None
     # train.csv and val.csv may both name images in train/.
     if of_files is not None and (of_folders is None or _divides(of_files[chosen], of_folders[chosen])):
         always_count = are_exact and of_folders is None and entries.labels is not None
@@ -160,7 +169,9 @@ def _divides(finer: np.ndarray, coarser: np.ndarray) -> bool:
     return any(len(np.unique(finer[coarser == number])) > 1 for number in range(len(SPLITS)))
 
 
-def _file_splits(entries: Entries, chosen: np.ndarray, notes: list[Note]) -> tuple[np.ndarray | None, bool]:
+def _file_splits(
+    entries: Entries, chosen: np.ndarray, are_needed: bool, notes: list[Note]
+) -> tuple[np.ndarray | None, bool]:
     """Returns each entry's split by its file's name, if several have splits, and whether all are exact."""
     names, lengths = list(entries.file_lengths), list(entries.file_lengths.values())
     if len(names) < 2:
@@ -177,7 +188,8 @@ def _file_splits(entries: Entries, chosen: np.ndarray, notes: list[Note]) -> tup
     splits = np.array(numbers)[file_of]
     pairs = np.unique(entries.rows[chosen] * len(SPLITS) + splits[chosen])
     overlap = len(pairs) > len(np.unique(entries.rows[chosen]))
-    if NO_SPLIT not in splits[chosen] and (not overlap or (are_exact and entries.labels is not None)):
+    # Where only these names can give the splits, an image in two of them is an error later on.
+    if NO_SPLIT not in splits[chosen] and (not overlap or (are_exact and are_needed)):
         return splits, are_exact
     if split_pair(name.rpartition(".")[0] for name in names):
         why = "are not all named as splits" if NO_SPLIT in splits[chosen] else "share some images"
@@ -374,4 +386,4 @@ def _with_table(files: Files, labelled: Labelled, entries: Entries, used: np.nda
                 "Subset or for predictions, use dataset.to_pandas(), or give a DataFrame as labels."
             )
             labelled = labelled.with_notes([Note(text)])
-    return labelled if entries.columns is None else replace(labelled, columns=entries.columns.take(entry_of))
+    return labelled if entries.columns is None else replace(labelled, columns=entries.columns.only(entry_of))

@@ -7,7 +7,7 @@ one by one.
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
@@ -20,7 +20,6 @@ from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS
 from nbloader.sources.files import (
     IMAGE_SUFFIXES,
-    WORD,
     Files,
     bytes_and_words,
     glob_matcher,
@@ -31,9 +30,17 @@ from nbloader.sources.folders import loose_split_folders
 from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
+from nbloader.sources.labelling.name_hashes import (
+    NameHashes,
+    SortedHashes,
+    hash_names,
+    loose_hash,
+    mix_hashes,
+    pack_paths,
+)
 from nbloader.sources.notes import Note, left_out
 from nbloader.sources.source_lists import JoinedStore
-from nbloader.sources.split_names import NO_SPLIT, TRAIN, split_of_file, split_of_folder
+from nbloader.sources.split_names import NO_SPLIT, split_of_file, split_of_folder
 from nbloader.storage.listing import PackedStrings
 from nbloader.storage.locations import normalize_source
 
@@ -41,8 +48,6 @@ _WHOLE = 2**20  # the rank of a folder of which every part fits
 _ABSOLUTE = re.compile(r"[a-z][a-z0-9+.-]*:(/|$)|/|~/", re.IGNORECASE)
 _DISGUISED = re.compile(r"[%?]|^[0-9]+\.0$")
 _MOST_DESCRIBED = 10_000
-_MOST_HASHED = 1024  # bytes, which no file's name exceeds
-_ODD = 0x9E3779B97F4A7C15
 
 
 def has_image_suffix(cell: str) -> bool:
@@ -63,7 +68,7 @@ class Matcher:
 
     def match(self, entries: Entries, file: LabelFile) -> np.ndarray:
         """Returns the listing's row for each entry, or NO_FILE. What was not plain goes to its notes."""
-        ids = _hash_names(_packed(entries.ids), self._suffixes)
+        ids = hash_names(pack_paths(entries.ids), self._suffixes)
         _, firsts, codes = np.unique(ids.folders, return_index=True, return_inverse=True)
         folders = [_folder_and_name(entries.ids[entry])[0] for entry in firsts.tolist()]
         fits = [self._folders.fit(folder, file.folder) for folder in folders]
@@ -102,7 +107,7 @@ class Matcher:
     def _keys(self) -> PackedStrings:
         keys = self.files.listing.keys
         if not keys.text.isascii() or b"\\" in keys.text:
-            return _packed(list(self.files.keys(self.files.images)))
+            return pack_paths(list(self.files.keys(self.files.images)))
         return keys if len(keys) == len(self.files.images) else self.files.keys(self.files.images)
 
     @cached_property
@@ -115,29 +120,34 @@ class Matcher:
         return frozenset([*IMAGE_SUFFIXES, *(match[0] for match in found if match)])
 
     @cached_property
-    def _images(self) -> "_NameHashes":
-        return _hash_names(self._keys, self._suffixes)
+    def _images(self) -> NameHashes:
+        return hash_names(self._keys, self._suffixes)
 
     @cached_property
-    def _by_name(self) -> "_SortedHashes":
-        return _SortedHashes(self._images.loose)
+    def _by_name(self) -> SortedHashes:
+        return SortedHashes(self._images.loose)
 
     @cached_property
     def _folder_splits(self) -> np.ndarray:
         """Returns the split that each of the source's folders is named for."""
         layout = loose_split_folders(self.files.folders_holding(self.files.images))
-        return np.array(list(map(layout.number_of if layout else split_of_folder, self.files.folders)))
+        numbers = np.array(list(map(split_of_folder, self.files.folders)))
+        return (
+            np.where(numbers == NO_SPLIT, list(map(layout.number_of, self.files.folders)), numbers)
+            if layout
+            else numbers
+        )
 
     def _key(self, row: int) -> str:
         return self.files.listing.keys[row]  # type: ignore[no-any-return]
 
     def _named(self, name: str) -> np.ndarray:
         """Returns the rows whose names may be this one, but for extension, letter case and leading zeros."""
-        positions = self._by_name.all_of(_loose_hash(_stem(name, self._suffixes)))
+        positions = self._by_name.all_of(loose_hash(_stem(name, self._suffixes)))
         return self.files.images[positions if name else positions[:0]]
 
     def _match_in_bulk(
-        self, ids: "_NameHashes", codes: np.ndarray, fits: list["_FolderFit"]
+        self, ids: NameHashes, codes: np.ndarray, fits: list["_FolderFit"]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the rows that are plain, whether each lacks leading zeros, and whether a name is known."""
         images, folder_of = self._images, self.files.folder_of[self.files.images]
@@ -152,8 +162,8 @@ class Matcher:
         if len(shared := np.flatnonzero(is_known & ~is_unique)):
             likeliest = [next(filter(None, fit.tiers), set()) for fit in fits]
             folders = np.array([min(tier) if len(tier) == 1 else width for tier in likeliest])[codes[shared]]
-            in_folders = _SortedHashes(_mixed(images.loose, folder_of))
-            at[shared], _, is_placed[shared] = in_folders.find(_mixed(ids.loose[shared], folders))
+            in_folders = SortedHashes(mix_hashes(images.loose, folder_of))
+            at[shared], _, is_placed[shared] = in_folders.find(mix_hashes(ids.loose[shared], folders))
 
         is_spelt = (ids.stems == images.stems[at]) & (
             (ids.suffixes == 0) | (ids.suffixes == images.suffixes[at])
@@ -219,7 +229,7 @@ class Matcher:
         self._note(entries, rows, np.array(matched, int), "after undoing a URL's escapes or a number's .0")
 
     def _match_by_name_alone(
-        self, entries: Entries, rows: np.ndarray, lost: np.ndarray, ids: "_NameHashes"
+        self, entries: Entries, rows: np.ndarray, lost: np.ndarray, ids: NameHashes
     ) -> None:
         """Matches ids whose folders mean nothing here, where one image and one id have that name."""
         claims: dict[int, list[int]] = defaultdict(list)
@@ -256,7 +266,7 @@ class Matcher:
         for own, other in sorted(set(zip(splits[crossed].tolist(), found[crossed].tolist(), strict=True))):
             chosen = np.flatnonzero((splits == own) & (found == other))
             # Validation is often listed from train/, and a file named train.csv may label the whole source.
-            if own not in of_image or not (own == TRAIN or (found[splits == own] == own).any()):
+            if not (found[splits == own] == own).any():
                 continue
             theirs = self._images.stems[of_image == other]
             share_names = np.isin(theirs, self._images.stems[of_image == own]).any()
@@ -421,112 +431,3 @@ def _stem(name: str, suffixes: Collection[str]) -> str:
     """Takes an image's extension off a name, and returns the name itself where it has none."""
     stem, dot, extension = name.rpartition(".")
     return stem if stem and dot + extension.lower() in suffixes else name
-
-
-class _NameHashes(NamedTuple):
-    """Hashes of the parts of many paths. They take a fraction of the time and memory that text would."""
-
-    folders: np.ndarray
-    stems: np.ndarray
-    suffixes: np.ndarray  # 0 where there is none
-    loose: np.ndarray  # of the stem in one letter case, without leading zeros
-    lengths: np.ndarray  # of the stems
-    are_digits: np.ndarray
-
-
-class _SortedHashes:
-    """Looks hashes up among those that it was made from."""
-
-    def __init__(self, hashes: np.ndarray) -> None:
-        self._order = np.argsort(hashes)
-        self._sorted = hashes[self._order]
-
-    def all_of(self, value: int) -> np.ndarray:
-        wanted = np.uint64(value)
-        return self._order[self._sorted.searchsorted(wanted) : self._sorted.searchsorted(wanted, "right")]
-
-    def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns a position for each hash, whether the hash is there, and whether it is there once."""
-        last, order, at = len(self._sorted) - 1, np.argsort(hashes), np.empty(len(hashes), np.int64)
-        at[order] = self._sorted.searchsorted(hashes[order])  # sorted lookups stay within the CPU's cache
-        at = np.minimum(at, last)
-        is_there = self._sorted[at] == hashes
-        return (
-            self._order[at],
-            is_there,
-            is_there & ((at == last) | (self._sorted[np.minimum(at + 1, last)] != hashes)),
-        )
-
-
-def _packed(paths: Sequence[str], change: Callable[[str], str] = composed) -> PackedStrings:
-    """Packs paths with forward slashes and one spelling of accents."""
-    whole = "".join(paths)
-    pieces: Sequence[str | bytes] = paths
-    if whole.isascii():
-        text = whole.encode()
-    else:
-        pieces = encoded = [change(path).encode(errors="surrogatepass") for path in paths]
-        text = b"".join(encoded)
-    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-    return PackedStrings(text.replace(b"\\", b"/"), np.concatenate([[0], np.cumsum(lengths)]))
-
-
-def _hash_names(paths: PackedStrings, suffixes: Collection[str]) -> _NameHashes:
-    text, words = bytes_and_words(paths.text)
-    starts, stops = starts_of_names(text, paths.offsets), paths.offsets[1:]
-    suffix = suffix_lengths(words, starts, stops, suffixes)
-    ends = stops - suffix
-    folders, stems = _hash_spans(words, paths.offsets[:-1], starts), _hash_spans(words, starts, ends)
-    are_digits = _skip(text, starts, ends, b"0", b"9") == ends
-    hashes = _NameHashes(folders, stems, _hash_spans(words, ends, stops), stems, ends - starts, are_digits)
-
-    if paths.text.isascii():
-        text, words = bytes_and_words(paths.text.lower())
-    else:
-        spans = zip(starts.tolist(), ends.tolist(), strict=True)
-        folded = _packed(
-            [paths.text[start:end].decode(errors="surrogatepass").casefold() for start, end in spans], str
-        )
-        (text, words), starts, ends = bytes_and_words(folded.text), folded.offsets[:-1], folded.offsets[1:]
-    return hashes._replace(loose=_hash_spans(words, _skip(text, starts, ends, b"0", b"0"), ends))
-
-
-def _skip(text: np.ndarray, starts: np.ndarray, stops: np.ndarray, low: bytes, high: bytes) -> np.ndarray:
-    """Moves each start past the bytes that lie from `low` to `high`."""
-    starts, rows = starts.copy(), np.arange(len(starts))
-    for _ in range(_MOST_HASHED):
-        here = text[starts[rows]]
-        if not len(rows := rows[(here >= ord(low)) & (here <= ord(high)) & (starts[rows] < stops[rows])]):
-            break
-        starts[rows] += 1
-    return starts
-
-
-def _hash_spans(words: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    lengths = stops - starts
-    hashes = _mixed(np.zeros(len(lengths), np.uint64), lengths)
-    for done in range(0, min(int(lengths.max(initial=0)), _MOST_HASHED), WORD):
-        rows = slice(None) if lengths.min() > done else np.flatnonzero(lengths > done)
-        beyond = (8 * np.maximum(done + WORD - lengths[rows], 0)).astype(np.uint64)
-        hashes[rows] = _mixed(hashes[rows], words[starts[rows] + done] << beyond >> beyond)
-    return hashes
-
-
-def _mixed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    for _ in range(2):
-        hashes = (hashes ^ values.astype(np.uint64, copy=False)) * np.uint64(_ODD)
-        values = hashes >> np.uint64(32)
-    return hashes
-
-
-def _loose_hash(stem: str) -> int:
-    """Gives for one stem what `_hash_names` gives as `loose`."""
-    data = stem.casefold().lstrip("0").encode(errors="surrogatepass")
-    words = (
-        int.from_bytes(data[at : at + WORD], "little") for at in range(0, min(len(data), _MOST_HASHED), WORD)
-    )
-    bits = 0
-    for value in (len(data), *words):
-        bits = (bits ^ value) * _ODD % 2**64
-        bits = (bits ^ bits >> 32) * _ODD % 2**64
-    return bits

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -86,6 +87,11 @@ def _locations(files: Files, typed: str) -> list[tuple[str, int | None]]:
     if not relative and not location.startswith(root):
         return [(location, None)]
     wanted = typed.replace("\\", "/").removeprefix("./") if relative else location.removeprefix(root)
+    if relative and wanted.startswith("../"):
+        scheme, _, path = files.store.root.rpartition("://")
+        above = posixpath.normpath(f"{path}/{wanted}")
+        if not scheme or above.startswith(path.partition("/")[0] + "/"):  # never another bucket
+            return [(f"{scheme}://{above}" if scheme else above, None)]
     rows = dict(zip(files.keys(files.others), files.others.tolist(), strict=True))
     keys = [wanted] if wanted in rows else list(filter(glob_matcher(wanted), rows))
     if relative:

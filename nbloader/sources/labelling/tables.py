@@ -173,7 +173,7 @@ def set_labels(entries: Entries, cells: list[Cell], spec: LoaderSpec) -> None:
 def _ticked(names: list[str], cells: Sequence[Any]) -> Cell:
     if not any(cells):
         return ""
-    return tuple(name for name, cell in zip(names, cells, strict=True) if cell.lower() in _ONES)
+    return tuple(name for name, cell in zip(names, cells, strict=True) if str(cell).lower() in _ONES)
 
 
 def _vector(cells: Sequence[Cell]) -> Cell:
@@ -251,10 +251,10 @@ def _choose(
     likely = likely or [at for at in others if not plain_names[at] and at > key]
     if len(likely) < 2:
         return ColumnRoles(key, likely, split)
-    binary = [at for at in likely if _is_binary(samples[at]) and _is_binary(table.cells(at))]
+    binary = [at for at in likely if _is_binary(table, at, key, matcher)]
     if binary == likely and len({names[at] for at in likely}) == len(likely):
         return ColumnRoles(key, likely, split, is_one_hot=True)
-    if spec.fields and "label" not in _fields(spec):
+    if spec.fields and "label" not in field_names(spec):
         return ColumnRoles(key, [], split)
     if len(binary) > 1:
         fix = (
@@ -307,15 +307,22 @@ def _key_column(table: Table, texts: list[set[str]], columns: list[int], matcher
     return tied[0]
 
 
-def _is_binary(cells: Sequence[Cell]) -> bool:
-    return any(cells) and all(str(cell).lower() in (*_ONES, *_ZEROS) for cell in set(cells))
+def _is_binary(table: Table, column: int, key: int, matcher: Matcher) -> bool:
+    """Tells whether a column holds only 0 and 1, in the rows that name an image."""
+    for count in (SAMPLE_ROWS, None):
+        cells = table.cells(column, count)
+        others = {cell for cell in set(cells) if str(cell).lower() not in (*_ONES, *_ZEROS)}
+        pairs = zip(table.cells(key, count), cells, strict=True) if others else ()
+        if not any(cells) or any(cell in others and matcher.knows(str(id)) for id, cell in pairs):
+            return False
+    return True
 
 
 def _given_labels(spec: LoaderSpec) -> Sequence[str]:
     return [spec.label_column] if isinstance(spec.label_column, str) else spec.label_column or ()
 
 
-def _fields(spec: LoaderSpec) -> list[str]:
+def field_names(spec: LoaderSpec) -> list[str]:
     fields = spec.fields or ()
     return (
         [fields]
@@ -326,6 +333,6 @@ def _fields(spec: LoaderSpec) -> list[str]:
 
 def _columns_in_use(spec: LoaderSpec) -> list[str]:
     """Returns the columns that options name for other purposes, and that are therefore not the label."""
-    names = [name for name in _fields(spec) if name not in FIELDS]
+    names = [name for name in field_names(spec) if name not in FIELDS]
     names += [spec.group_column] if isinstance(spec.group_column, str) else []
     return names + ([] if spec.sampling in ("uniform", "balanced") else [spec.sampling])

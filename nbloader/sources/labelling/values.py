@@ -1,6 +1,7 @@
 """Turns the cells of a label column into class indices, multi-label vectors or float targets."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -145,9 +146,13 @@ def _names(texts: list[str], refusal: Refusal) -> LabelValues:
     numbers = {name: number for number, name in enumerate(classes)}
     spellings = defaultdict(list)
     for name in classes:
-        spellings[" ".join(name.casefold().split())].append(name)
+        spellings[" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())].append(name)
     alike = [name for names in spellings.values() if len(names) > 1 for name in names]
-    note = Note(f"Some classes differ only in letter case or spaces: {some_of(alike)}.", alike, warning=True)
+    note = Note(
+        f"Some classes differ only in letter case, spaces or a full stop: {some_of(alike)}.",
+        alike,
+        warning=True,
+    )
     return LabelValues(
         np.array([numbers[composed(text)] for text in texts], np.int64), classes, [note] * bool(alike)
     )
