@@ -66,13 +66,13 @@ class Card:
             self._add_held_out(*held_out[0])
         self._facts["Cache"] = main.describe_caches() or ["off"]
         if self._broken:
-            rest = "%check_dataset finds all such files, and --exclude with its report leaves them out."
+            rest = "%check_dataset finds all such files."
             first, is_fatal = next(iter(self._broken.values())), main.spec.on_error != "skip"
             self.notes.append(Note(f"{first} {rest}", list(self._broken)[1:], warning=is_fatal))
 
     def _add_balance(self, dataset: ImageDataset) -> None:
         index = dataset.index
-        if self.classes:
+        if self.classes and (index.masks is None or any(count for _, count in self.classes)):
             bars = [(name, float(count), f"{count:,}") for name, count in self.classes]
             self._bars["Tags" if _has_tags(index) else "Classes"] = "", bars
         if index.weights is not None:

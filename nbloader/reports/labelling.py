@@ -120,7 +120,7 @@ def _with_mask(tile: Tile, mask: Any, names: LegibleNames) -> Tile:
         for value in np.unique(indices).tolist()
         if value
     }
-    legend = {mask_class_name(0, names.mask_classes): ""} if not indices.all() else {}
+    legend = {f"{mask_class_name(0, names.mask_classes)} (clear)": ""} if not indices.all() else {}
     legend |= {mask_class_name(value, names.mask_classes): colour for value, colour in colours.items()}
     return tile._replace(image=tiles.with_regions(tile.image, indices, colours), legend=legend)
 

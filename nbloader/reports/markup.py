@@ -6,6 +6,7 @@ front ends strip style sheets from saved output, and colours come from the page'
 
 import base64
 import html
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbloader.formatting import printable
@@ -17,7 +18,7 @@ NEUTRAL = "rgba(128,128,128,.5)"
 RULE = "1px solid rgba(128,128,128,.35)"
 LISTED_ITEMS = 50
 _SHORT_NAME = 14  # letters that never wrap
-_LONGEST_NAME = 40  # letters that a bar makes room for on one line
+_LONGEST_NAME = 38  # letters that a bar makes room for on one line
 
 
 class Html(str):
@@ -37,7 +38,8 @@ def tag(name: str, *parts: object, style: str = "", title: object = "") -> Html:
 
 def block(*parts: object, style: str = "") -> Html:
     """Returns the outermost element, whose classes keep MathJax from setting $x^2$ as a formula."""
-    style = f"font-size:13px;line-height:1.5;overflow-wrap:anywhere;{style}"
+    # Where a notebook is not trusted, JupyterLab keeps only the first of the two ways to wrap.
+    style = f"font-size:13px;line-height:1.5;overflow-wrap:break-word;overflow-wrap:anywhere;{style}"
     return Html(f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{join(*parts)}</div>')
 
 
@@ -55,7 +57,17 @@ def muted(*parts: object) -> Html:
 
 
 def code(text: object) -> Html:
-    return tag("span", text, style="font-family:var(--jp-code-font-family,monospace);font-size:12px")
+    style = "font-family:monospace;font-family:var(--jp-code-font-family,monospace);font-size:12px"
+    return tag("span", text, style=style)
+
+
+def breakable(text: str) -> Html:
+    """Lets a long name wrap after its underscores and slashes, where a browser would cut a word in two."""
+    if len(text) <= _SHORT_NAME or not re.search("[_/]", text):
+        return join(text)
+    style = "display:inline-block;max-width:100%"
+    pieces = re.findall(r" +|[^ _/]*[_/]+|[^ _/]+", text)
+    return join(*(piece if piece.isspace() else tag("span", piece, style=style) for piece in pieces))
 
 
 def facts(rows: Iterable[tuple[object, object]]) -> Html:
@@ -75,18 +87,22 @@ def bar(share: float) -> Html:
 def bars(rows: Sequence[tuple[object, float, object]], most: float = 0) -> Html:
     """Draws a bar for each (name, amount, the amount as text), in as many columns as fit. Names wrap."""
     most = most or max((amount for _, amount, _ in rows), default=0) or 1
-    name_width = 7 * min(max([8, *(len(str(name)) + 1 for name, _, _ in rows)]), _LONGEST_NAME)
+    name_width = 8 * min(max([8, *(len(str(name)) + 1 for name, _, _ in rows)]), _LONGEST_NAME)
     figure_width = 7 * max([4, *(len(str(text)) for _, _, text in rows)])
     lines = []
     for name, amount, text in rows:
         tooltip = name if len(str(name)) > _SHORT_NAME else ""
-        label = tag("span", name, style=f"width:{name_width}px;max-width:65%", title=tooltip)
+        label = tag("span", breakable(str(name)), style=f"width:{name_width}px;max-width:65%", title=tooltip)
         figure = tag(
             "span", text, style=f"min-width:{figure_width}px;text-align:right;opacity:.72;white-space:nowrap"
         )
         line = "display:flex;align-items:center;gap:6px;break-inside:avoid"
         lines.append(tag("div", label, figure, bar(amount / most), style=line))
-    return tag("div", *lines, style=f"column-width:{name_width + figure_width + 90}px;column-gap:24px")
+    return tag(
+        "div",
+        *lines,
+        style=f"column-width:{name_width + figure_width + 60}px;column-gap:24px;margin-bottom:3px",
+    )
 
 
 def legend(colours: Mapping[str, str]) -> Html:

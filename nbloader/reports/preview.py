@@ -131,7 +131,9 @@ class Preview:
         return markup.tag(
             "div",
             markup.tag("div", picture, style=f"height:{side}px;line-height:{side}px;font-size:0"),
-            markup.tag("div", tile.title, style="font-size:12px;line-height:1.3;margin-top:2px"),
+            markup.tag(
+                "div", markup.breakable(tile.title), style="font-size:12px;line-height:1.3;margin-top:2px"
+            ),
             style=f"display:inline-block;vertical-align:top;width:{side}px;margin:0 {tiles.GAP}px 8px 0;"
             "text-align:center",
             title=" · ".join(dict.fromkeys(filter(None, [tile.title, tile.tooltip]))),

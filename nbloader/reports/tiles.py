@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, islice
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ COLOURS = (
     *("#12b886", "#c9905a", "#d8f55a", "#a5d8ff", "#ffc9c9", "#a3a326", "#f03ef0", "#96f2d7"),
     *("#8c7ae6", "#ffe8a3", "#3d9bb3", "#d9668c", "#5ca35c", "#e5c8ff", "#e8590c", "#94a3b8"),
 )
-IGNORED_COLOUR = "#ffffff"  # It is drawn in stripes.
+IGNORED_COLOUR = "#d0d0d0"  # It is drawn in stripes.
 _LEAST_WIDTH = 320
 _OPACITY = 0.45
 _MOST_TAGS = 8
@@ -35,7 +34,7 @@ class Tile(NamedTuple):
 
     image: np.ndarray  # HWC uint8 RGB, of any size
     title: str = ""
-    legend: Mapping[str, str] = MappingProxyType({})  # the colour of each name; "" where it is left clear
+    legend: Mapping[str, str] = {}  # the colour of each name; "" where it is left clear
     tooltip: str = ""
 
 

@@ -3,6 +3,7 @@ import json
 import re
 import weakref
 
+import pandas as pd
 import pytest
 from PIL import Image
 from torchvision.transforms import v2
@@ -122,3 +123,73 @@ def boxed(tmp_path_factory):
 )
 def test_shapes_of_a_full_batch_from_a_small_one(boxed, options, text):
     assert text in repr(card(boxed, **options))
+
+
+def test_validation_has_its_own_steps_and_batch(pets):
+    steps = [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), v2.ToImage()]
+    for text in both_forms(card(pets, val_fraction=0.2, transform=steps, batch_size=4)):
+        assert re.search(r"Val batch +\(\w+\[4, 3, 16, 16\], int64\[4\]\)", text)
+        assert re.search(r"Val steps +Resize → CenterCrop → ToImage", text)
+
+
+def test_a_validation_transform_that_fails_is_a_warning(pets):
+    shown = card(pets, val_fraction=0.2, eval_transform=lambda image: 1 / 0, num_workers=0)
+    assert re.search("Warning +The val loader fails.*Step 1", repr(shown))
+
+
+def test_it_has_every_note_of_every_split(tmp_path):
+    root = write_files(write_classes(tmp_path, {"train/a": 2, "val/a": 2}), {"val/a/notes.txt": ""})
+    loaders = build_loaders(LoaderSpec.of(root, {"mode": "unchanged"}))
+    notes = {note.text for loader in loaders.values() for note in loader.notes}
+    assert len(notes) > 1 and {note.text for note in Card(loaders).notes} == notes
+
+
+def test_broken_first_images_do_not_stop_it(tmp_path):
+    root = write_files(write_classes(tmp_path, {"b": 6}), {f"a/{at}.jpg": "<html>" for at in range(3)})
+    text = repr(card(root, size=8))
+    assert "(float32[9, 3, 8, 8], int64[9])" in text
+    assert re.search(r"Warning .*0\.jpg does not decode.*%check_dataset", text)
+    assert "Batch" not in repr(card(root / "a"))
+
+
+def test_the_balance_is_shown_as_drawn(pets):
+    keys = [path.relative_to(pets).as_posix() for path in sorted(pets.rglob("*.jpg"))]
+    table = pd.DataFrame({"file": keys, "label": [key.partition("/")[0] for key in keys]})
+    table["weight"] = table.label.map({"bird": 10 / 7, "cat": 0, "dog": 3})
+    for text in both_forms(card(pets, sampling="balanced")):
+        assert "cat 13" in text and "cat 33.3%" in text and "every class equally often" in text
+    weighted = card(pets, labels=table, label_column="label", sampling="weight")
+    assert "bird 25.0%, cat 0.0%, dog 75.0%" in repr(weighted)
+    assert "Drawn" not in repr(card(pets))
+
+
+def test_tags_are_counted(tmp_path):
+    files = {f"{name}.png": textured(0) for name in "abc"}
+    root = write_files(tmp_path, files | {"t.csv": "file,tags\na.png,red big\nb.png,red\nc.png,old red\n"})
+    text = repr(card(root, labels="t.csv", label_separator=" "))
+    assert "3 tags" in text and re.search("Tags +big 1, old 1, red 3", text)
+
+
+def test_folds_and_lists_of_sources(pets, tmp_path):
+    other = write_classes(tmp_path, {"cat": 4})
+    text = repr(card([pets, other], folds=3, fold=1, group_column=lambda key: key[-5]))
+    assert text.startswith("2 sources: 34 images") and "cat 17" in text
+    assert f"0/ is {pets}: 30 images" in text and f"1/ is {other}: 4 images" in text
+    assert "val is fold 1 of 3" in text and "no group is on both sides" in text
+
+
+def test_masks_give_each_class_its_share_of_the_pixels(segmented):
+    images, options = segmented
+    text = repr(card(images, transform="none", **options))
+    assert "ground 25.0%, road 25.0%, tree 25.0%, ignored (255) 25.0%" in text
+    assert "(float32[4, 3, 64, 64], int64[4, 64, 64])" in text and "road 0" not in text
+
+
+def test_views_are_shown_in_the_batch(pets):
+    assert "([float32[30, 3, 8, 8], float32[30, 3, 8, 8]], int64[30])" in repr(card(pets, size=8, views=2))
+
+
+def test_a_long_name_is_whole_and_has_a_tooltip(tmp_path):
+    name = "Tomato___Tomato_mosaic_virus"
+    page = card(write_classes(tmp_path, {name: 1, "b": 1}))._repr_html_()
+    assert f'title="{name}"' in page and name in re.sub("<[^>]+>", "", page) and "ellipsis" not in page

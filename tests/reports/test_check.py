@@ -2,11 +2,15 @@ import csv
 import hashlib
 import io
 import json
+import pickle
+import random
+import re
 import shutil
 import threading
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -15,7 +19,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import nbloader
 from nbloader.decode.orientation import UPRIGHT
 from nbloader.progress import reporting_to
+from nbloader.reports.card import Card
 from nbloader.reports.check.duplicates import groups_of_copies, sketch
+from tests.reports.conftest import quartered
+from tests.support.archives import folder_as_parquet, folder_as_shards, write_zip
 from tests.support.images import encoded, textured, write_classes, write_files
 
 
@@ -202,3 +209,162 @@ def test_the_magic_checks_all_splits(kernel, troubled):
     kernel.run("report = %check_dataset pets")
     assert kernel.value("[finding.kind for finding in report.findings]") == list(EXPECTED)
     assert "Did you mean" in "".join(kernel.attempt("%check_dataset pest").error["traceback"])
+
+
+def dropped(report):
+    return {row["key"] for row in report.rows() if row["drop"]}
+
+
+def test_drop_marks_what_exclude_leaves_out(troubled, report, tmp_path):
+    assert dropped(report) == {
+        *("train/cat/cut.jpg", "train/cat/empty.jpg", "val/cat/page.jpg", "train/dog/0000.jpg"),
+        *("train/cat/0001.jpg", "train/dog/=1+1.jpg", "train/cat/copy.jpg"),
+    }
+    for text in repr(report), report._repr_html_():
+        assert "drop 7 files: 3 broken, 2 with conflicting labels, 1 leaked, 1 copied exactly" in text
+        assert f"%load_dataset {troubled} --exclude report" in text
+    report.save(tmp_path / "report.csv")
+    for exclude in report, tmp_path / "report.csv", pickle.loads(pickle.dumps(report)):
+        again = nbloader.check(nbloader.load_splits(troubled, exclude=exclude))
+        assert again.count == report.count - 7 and not dropped(again)
+        assert not {"broken", "leak", "conflict", "duplicate"} & set(found(again))
+        assert "would drop" not in repr(again)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_mix_of_copies_checks_clean_after_exclude(tmp_path, seed):
+    choose = random.Random(seed).choice
+    files = {
+        f"{split}/{name}/own.png": textured(ord(split[1]) + ord(name) * 200)
+        for split in ("train", "val")
+        for name in "ab"
+    }
+    for at in range(16):
+        picture = choose(range(5))
+        name = choose("ab") if picture == 0 else "a"
+        side = choose([96, 96, 96, 64])
+        files[f"{choose(['train', 'train', 'val'])}/{name}/{at}.png"] = textured(picture, (side, 72))
+    report = nbloader.check(nbloader.load_splits(write_files(tmp_path, files)))
+    again = nbloader.check(nbloader.load_splits(tmp_path, exclude=report))
+    assert dropped(report) and not dropped(again)
+    assert not {"leak", "conflict", "duplicate"} & set(found(again))
+    conflicting = {key for group in found(report).get("conflict", []) for key in group}
+    for group in (
+        group for kind in ("leak", "duplicate", "near_duplicate") for group in found(report).get(kind, [])
+    ):
+        assert set(group) <= conflicting or set(group) - dropped(report)
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+def test_repeated_rows_are_no_copies(pets):
+    keys = ["cat/0000.jpg"] * 12 + ["dog/0000.jpg", "dog/0001.jpg", "dog/0001.jpg"]
+    table = pd.DataFrame({"file": keys, "label": ["cat"] * 12 + ["dog"] * 3})
+    report = nbloader.check(nbloader.load(pets, labels=table))
+    assert not report.findings and report.class_counts == {"": {"cat": 12, "dog": 3}}
+
+
+def test_balanced_sampling_mends_imbalance(troubled):
+    assert "imbalance" not in found(nbloader.check(nbloader.load_splits(troubled, sampling="balanced")))
+
+
+def test_tags_are_counted_and_can_conflict(tmp_path):
+    files = {"a.png": textured(0), "b.png": textured(0), "c.png": textured(1)}
+    root = write_files(tmp_path, files | {"t.csv": "file,tags\na.png,red big\nb.png,red\nc.png,red\n"})
+    report = nbloader.check(nbloader.load(root, labels="t.csv", label_separator=" "))
+    assert report.class_counts == {"": {"big": 1, "red": 3}}
+    assert [row["label"] for row in report.rows()] == ["big + red", "red"]
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+@pytest.mark.parametrize("classes", [None, ["ground", "road", "tree"]])
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_faulty_masks_are_found(tmp_path, classes, is_zipped):
+    masks = {f"good{at}": quartered(0, 1, 2, 255) for at in range(5)}
+    masks |= {
+        "empty": quartered(0, 0, 0, 255),
+        "small": quartered(0, 1, 1, 1, side=8),
+        "odd": quartered(0, 1, 2, 77),
+    }
+    files = {f"masks/{name}.png": encoded(mask, "PNG") for name, mask in masks.items()} | {
+        "masks/torn.png": b"x"
+    }
+    names = [*masks, "torn", "bare"]
+    files |= {f"images/{name}.jpg": encoded(textured(at, (64, 64))) for at, name in enumerate(names)}
+    root = write_zip(tmp_path / "all.zip", files) if is_zipped else write_files(tmp_path, files)
+    options = {"masks": root / "masks", "classes": classes}
+    report = nbloader.check(nbloader.load(root / "images", **options))
+    assert found(report) == {
+        "broken": [["torn.jpg"]],
+        "mask_size": [["small.jpg"]],
+        "mask_values": [["odd.jpg"]],
+        "missing_mask": [["bare.jpg"]],
+        "empty_mask": [["empty.jpg"]],
+    }
+    assert "its mask holds 77" in report._repr_html_() and "8×8" in repr(report)
+    assert dropped(report) == {"torn.jpg", "small.jpg"}
+    assert len(list(nbloader.load(root / "images", transform="none", exclude=report, **options))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+def test_a_sound_deep_file_is_never_to_be_removed(five_bands, twelve_bits, tmp_path):
+    report = nbloader.check(nbloader.load(five_bands[0]))
+    assert list(found(report)) == ["needs_option"] and 'mode="unchanged"' in repr(report)
+
+    dark = nbloader.check(nbloader.load(twelve_bits))
+    assert list(found(dark)) == ["depth"] and "value_range=(0, 4095)" in repr(dark)
+    assert not nbloader.check(nbloader.load(twelve_bits, value_range=(0, 4095))).findings
+
+    faint = {
+        f"{at}.png": Image.fromarray(np.asarray(textured(at).convert("L"), np.uint16) // 2) for at in range(3)
+    }
+    black = nbloader.check(nbloader.load(write_files(tmp_path, faint)))
+    for each in report, dark, black:
+        assert not dropped(each) and "remove" not in repr(each).lower()
+
+
+def test_every_band_has_its_mean_and_std(five_bands, pets):
+    root, values = five_bands
+    report = nbloader.check(nbloader.load(root, mode="unchanged"))
+    assert not report.findings
+    assert report.mean == pytest.approx(values.mean(axis=(0, 1, 2)), rel=1e-3)
+    assert report.std == pytest.approx(values.std(axis=(0, 1, 2)), rel=1e-3)
+    assert len(nbloader.check(nbloader.load(pets, mode="gray")).mean) == 1
+
+
+@pytest.mark.filterwarnings("ignore::nbloader.NbloaderWarning")
+def test_images_with_other_bands_are_found(tmp_path):
+    files = {"a.png": textured(0), "b.png": textured(1), "grey.png": textured(2).convert("L")}
+    report = nbloader.check(nbloader.load(write_files(tmp_path, files), mode="unchanged"))
+    assert found(report) == {"mixed_bands": [["grey.png"]]} and len(report.mean) == 3
+
+
+@pytest.mark.parametrize("form", ["zip", "shards", "parquet"])
+def test_archives_shards_and_parquet_are_checked_and_shown(tmp_path, form):
+    folder = write_classes(tmp_path / "folder", {"cat": 3, "dog": 3})
+    write_files(folder, {"cat/0.jpg": "<html>", "dog/copy.jpg": (folder / "dog/0000.jpg").read_bytes()})
+    if form == "zip":
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.jpg")}
+        source = write_zip(tmp_path / "a.zip", files)
+    elif form == "shards":
+        source = folder_as_shards(folder, tmp_path / "shards" / "part-%d.tar", 3)
+    else:
+        source = folder_as_parquet(folder, tmp_path / "parquet", 3)
+    loader = nbloader.load(source, size=16)
+    report = nbloader.check(loader)
+    assert list(found(report)) == ["broken", "duplicate"] and len(dropped(report)) == 2
+    assert "does not decode" in repr(Card({None: loader}))
+    assert len(nbloader.preview(loader, keys=found(report)["duplicate"][0]).images) == 2
+    assert not nbloader.check(nbloader.load(source, exclude=report)).findings
+
+
+@pytest.mark.interpreter
+def test_the_line_that_it_shows_loads_the_rest_under_the_same_name(kernel, troubled):
+    kernel.run(f'%load_dataset "{troubled}" --name pets --no-preview --on-error skip --batch-size 5')
+    kernel.run("found = %check_dataset pets")
+    (line,) = re.findall(r"%load_dataset.*", kernel.value("repr(found)"))
+    assert line.endswith("--exclude found")
+    kernel.run(line)
+    assert kernel.value("(pets.batch_size, found.count - len(pets.dataset) - len(val_pets.dataset))") == (
+        5,
+        7,
+    )

@@ -1,8 +1,10 @@
 import io
 import json
 import random
+import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -14,8 +16,9 @@ from torchvision.transforms import v2
 import nbloader
 from nbloader import NbloaderError, preview
 from nbloader.reports.card import Card
+from nbloader.reports.preview import preview_of_load
 from nbloader.transforms.presets import IMAGENET
-from tests.support.images import write_files
+from tests.support.images import encoded, write_files
 
 ORANGE, BLUE = (230, 120, 20), (20, 120, 230)
 ODD = ((0.1, 0.9, 0.3), (0.05, 2.0, 0.7))
@@ -305,3 +308,77 @@ def test_save(tmp_path):
 def test_what_cannot_be_drawn_is_explained(data, options, message):
     with pytest.raises(NbloaderError, match=message):
         preview(data, **options)
+
+
+def test_chosen_samples_under_chosen_titles(flats):
+    loader, keys = nbloader.load(flats), ["orange/2.png", "blue/0.png", "orange/2.png"]
+    shown = preview(loader, keys=pd.Series(keys, index=[7, 8, 9]), titles=["cat/dog", "$x^2$ <b>", 0.12345])
+    assert colours(shown) == [ORANGE, BLUE, ORANGE]
+    assert shown.titles == ["cat/dog", "$x^2$ <b>", "0.1235"]
+    assert 'title="$x^2$ &lt;b&gt; · blue/0.png"' in shown._repr_html_()
+    assert preview(loader, keys=keys * 7).titles == ["orange", "blue", "orange"] * 7
+    assert preview(loader, keys="blue/1.png").titles == ["blue"]
+    assert preview(loader, titles={"blue/1.png": "wrong"}).titles == ["wrong"]
+    assert preview(STACK, titles=["a", "b"]).titles == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keys": ["0.png"]}, "no key '0.png'. Did you mean 'blue/0.png'"),
+        ({"keys": ["orange/0.png", "x"]}, "no key 'orange/0.png', nor 1 more"),
+        ({"keys": []}, "keys is empty"),
+        ({"keys": 3}, "keys must be a list"),
+        ({"keys": ["blue/0.png"], "titles": ["a", "b"]}, "titles has 2 for 1 key"),
+        ({"titles": ["a"]}, "titles needs keys"),
+    ],
+)
+def test_wrong_keys_and_titles_are_explained(flats, options, message):
+    with pytest.raises(NbloaderError, match=message):
+        preview(Subset(nbloader.ImageDataset(flats), [0, 1]), **options)
+
+
+def test_a_title_with_a_slash_keeps_both_halves():
+    assert preview([STACK, ["cat/dog", "T-shirt/top"]]).titles == ["cat/dog", "T-shirt/top"]
+
+
+def test_tags_are_all_named():
+    dataset = TensorDataset(STACK, torch.tensor([[1.0, 1, 1, 1], [0, 0, 0, 0]]))
+    dataset.classes = list("abcd")
+    assert preview(dataset).titles == ["a + b + c + d", "no tags"]
+
+
+def test_views_stand_side_by_side(pets):
+    shown = preview(nbloader.load(pets, size=16, views=3), count=3)
+    assert shown.titles == ["bird"] * 3 + ["cat"] * 3 + ["dog"] * 3
+    assert len({image.tobytes() for image in shown.images}) == 9 and "3 views" in shown.caption
+    assert Image.open(io.BytesIO(shown.png)).height > Image.open(io.BytesIO(shown.png)).width
+    assert preview([[STACK] * 3, torch.tensor([4, 7])]).titles == ["4"] * 3 + ["7"] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"count": 2}, {"count": 2, "variants": 7}])
+def test_the_picture_is_not_shrunk_in_half_a_window(pets, options):
+    assert Image.open(io.BytesIO(preview(nbloader.load(pets, size=16), **options).png)).width <= 490
+
+
+def test_the_preview_of_a_load_passes_over_broken_files(tmp_path):
+    write_files(tmp_path, {"a/bad.jpg": "<html>", "b/good.png": Image.fromarray(HWC)})
+    shown = preview_of_load(nbloader.load(tmp_path))
+    assert colours(shown) == [ORANGE] and "Skipped a/bad.jpg" in shown.caption
+    empty = preview_of_load(nbloader.load(tmp_path / "a"))
+    assert "bad.jpg" in empty._repr_html_() and empty.png
+
+
+@pytest.mark.parametrize("look", [preview, nbloader.check, lambda loader: preview(loader, variants=2)])
+def test_each_large_image_is_let_go_once_it_is_used(tmp_path, monkeypatch, look):
+    monkeypatch.setattr("nbloader.reports.check.scanning.usable_cores", lambda: 1)
+    data = encoded(Image.new("RGB", (1500, 1000), ORANGE), "PNG")
+    loader = nbloader.load(write_files(tmp_path, {f"{at}.png": data for at in range(12)}), size=32)
+    preview(loader, count=1)
+    tracemalloc.start()
+    try:
+        look(loader)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * 1500 * 1000 * 3 and not loader.dataset.memory.nbytes

@@ -1,5 +1,6 @@
 """A planted slow part must be named. Each sleeps far longer than anything else takes, even under load."""
 
+import dataclasses
 import io
 import re
 import time
@@ -12,8 +13,11 @@ from torchvision.transforms import v2
 
 import nbloader
 from nbloader import NbloaderError, profile
+from nbloader.loader.measuring import Measures
 from nbloader.reports.waiting import WAITING, WaitWatch
+from nbloader.timing import HANDING_OVER
 from tests.support.fault_proxy import FaultProxy
+from tests.support.images import textured, write_files
 
 
 def dawdle(image):
@@ -142,3 +146,64 @@ def test_the_magics(kernel, pets):
 
     assert kernel.attempt("%%profile_loader\n1 / 0").error["ename"] == "ZeroDivisionError"
     assert "Name a loader" in kernel.attempt("%profile_loader").error["evalue"]
+
+
+def test_a_slow_target_transform_is_not_taken_for_collation(pets):
+    loader = nbloader.load(pets, size=16, limit=9)
+    loader.dataset.target_transform = dawdle
+    found = profile(loader)
+    assert slowest(found) == "target_transform" and found.advice.startswith("target_transform")
+    assert "collate_fn" not in found.advice
+
+
+def test_the_slow_step_inside_an_albumentations_compose_is_named(pets):
+    import albumentations as A
+
+    class Smudge(A.ImageOnlyTransform):
+        def apply(self, image, **_):
+            return dawdle(image)
+
+    steps = A.Compose([A.HorizontalFlip(), Smudge(p=1), A.Resize(16, 16)])
+    found = profile(nbloader.load(pets, transform=steps, limit=9, num_workers=0))
+    assert slowest(found).endswith("Smudge") and "Smudge" in found.advice
+    assert "run it after A.Resize" in found.advice
+
+
+def advice_where_slowest(monkeypatch, loader, stage=None, **measures):
+    """The advice for measures in which one stage takes all the time."""
+    idle = dict.fromkeys((field.name for field in dataclasses.fields(Measures)), 0)
+    trial = {"samples": 1, "seconds": 1, "threads": 10_000, "stage_seconds": {stage: 1e6} if stage else {}}
+    monkeypatch.setattr(type(loader), "measure", lambda *_: Measures(**idle | trial | measures))
+    return profile(loader).advice
+
+
+def test_exact_is_blamed_only_where_fusing_would_help(pets, tmp_path, monkeypatch):
+    steps = [v2.RandomResizedCrop(16), dawdle]
+    loader = nbloader.load(pets, transform=steps, exact=True, num_workers=0)
+    assert "exact=True" in advice_where_slowest(monkeypatch, loader, "1. RandomResizedCrop")
+    assert "exact=True" in advice_where_slowest(monkeypatch, loader, "decoding")
+    assert "exact=True" not in advice_where_slowest(monkeypatch, loader, "2. dawdle")
+    pngs = nbloader.load(write_files(tmp_path, {"a.png": textured(0)}), exact=True, num_workers=0)
+    assert "exact=True" not in advice_where_slowest(monkeypatch, pngs, "decoding")
+
+
+def test_nothing_is_to_be_moved_to_where_it_is(pets, monkeypatch):
+    crop = v2.RandomResizedCrop(16)
+    early, late = (
+        nbloader.load(pets, transform=steps, num_workers=0) for steps in ([dawdle, crop], [crop, dawdle])
+    )
+    assert "run it after RandomResizedCrop" in advice_where_slowest(monkeypatch, early, "1. dawdle")
+    assert "after" not in advice_where_slowest(monkeypatch, late, "2. dawdle")
+    assert "resize first" in advice_where_slowest(monkeypatch, early, HANDING_OVER)
+    assert "resize first" not in advice_where_slowest(monkeypatch, late, HANDING_OVER)
+    assert "collate_fn" not in advice_where_slowest(monkeypatch, late, collating_seconds=1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sends_uint8", "is_advised"),
+    [("float32", False, True), ("float32", True, False), ("float16", False, False)],
+)
+def test_float16_is_advised_only_where_float32_travels(pets, monkeypatch, dtype, sends_uint8, is_advised):
+    loader = nbloader.load(pets, dtype=dtype)
+    advice = advice_where_slowest(monkeypatch, loader, copying_seconds=1, sends_uint8=sends_uint8)
+    assert advice.startswith("Copying") and ('dtype="float16"' in advice) == is_advised

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from nbloader.reports import markup, tiles
-from nbloader.reports.fonts import can_draw, line_mask
+from nbloader.reports.fonts import can_draw, line_mask, title_lines, wrapped
+from nbloader.reports.labelling import LegibleNames
 
 ORANGE = (230, 120, 20)
 
@@ -60,3 +61,28 @@ def test_markup_escapes_text_at_any_depth():
     )
     assert page.count("&lt;img src=x&gt;\\x1b") == 7
     assert "<img" not in page
+
+
+def test_long_titles_are_wrapped_and_never_cut_alike():
+    name = "Tomato___Tomato_mosaic_virus"
+    assert "".join(title_lines([name], 112)[name]) == name
+    twins = ["x" * 90 + middle + "y" * 90 for middle in ("cat", "dog", "cow")]
+    lines = title_lines(twins, 112).values()
+    assert len(set(lines)) == 3 and all(len(each) <= 3 for each in lines)
+
+
+@given(st.text("ab_/ W", max_size=80), st.integers(20, 200))
+def test_wrapping_loses_no_letter(text, width):
+    lines = wrapped(text, width)
+    assert "".join(lines).replace(" ", "") == text.replace(" ", "")
+    assert all(line_mask(line, 10_000).width <= width + 1 for line in lines)
+
+
+def test_a_tooltip_stays_text():
+    assert markup.tag("b", title='"><script>') == '<b title="&quot;&gt;&lt;script&gt;"></b>'
+
+
+def test_classes_on_one_sheet_do_not_share_a_colour():
+    names = LegibleNames([str(number) for number in range(100)])
+    assert len({names.colour(number) for number in (1, 25, 49, 73, 2)}) == 5
+    assert names.colour(1) == LegibleNames([]).colour(1)

@@ -58,7 +58,9 @@ class Report:
         self.sizes = Counter(map(tuple, scan.sizes[scan.decodes].tolist()))
         self.modes = Counter(filter(None, scan.modes))
         self.mean, self.std = _mean_and_std(scan)
-        self._datasets = {split.name: split.dataset for split in scan.splits}  # for the gallery
+        # The gallery shows the images from these.
+        self._datasets = {split.name: split.dataset for split in scan.splits}
+        self._rows = {split.name: split.all_rows for split in scan.splits}
         self._source = ", ".join(dict.fromkeys(split.dataset.root for split in scan.splits))
         self._facts = _facts(scan, self)
         self._thumbnails = _thumbnails(scan, findings)
@@ -71,7 +73,7 @@ class Report:
         self._load_line, self._caveats = _load_line(scan, training_loader)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_datasets": {}}
+        return vars(self) | {"_datasets": {}, "_rows": {}}
 
     @property
     def normalize(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -302,6 +304,7 @@ def _class_rows(counts: dict[str, dict[str, int]]) -> list[ClassRow]:
     names = dict.fromkeys(name for its in counts.values() for name in its)
     amounts = {name: [its.get(name, 0) for its in counts.values()] for name in names}
     rows = [(name, sum(each), " / ".join(f"{count:,}" for count in each)) for name, each in amounts.items()]
+    rows = rows if any(total for _, total, _ in rows) else []  # The classes may be those of masks.
     return sorted(rows, key=lambda row: -row[1])
 
 
