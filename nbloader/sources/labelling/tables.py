@@ -159,7 +159,7 @@ def _read_labels(table: Table, roles: ColumnRoles, entries: Entries, spec: Loade
     else:
         set_labels(entries, columns[0], spec)
         entries.class_order = table.categories.get(roles.labels[0], ())
-        if spec.label_column is None and sum(map(bool, table.names)) > 2:
+        if spec.label_column is None and names[0] != "label" and sum(map(bool, table.names)) > 2:
             entries.notes.append(Note(f"Took {names[0]!r:.80} as the label column."))
 
 
