@@ -1,5 +1,6 @@
 """Defines what transform_dataset returns, which draws itself."""
 
+import warnings
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from functools import cached_property
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbloader.errors import NbloaderError
+from nbloader.errors import NbloaderError, NbloaderWarning
 from nbloader.export.trial import TrialResult, TrialSample
 from nbloader.formatting import byte_size, counted, printable
 from nbloader.options.spec import OPTIONS, LoaderSpec
@@ -16,6 +17,7 @@ from nbloader.reports.labelling import LegibleNames, labelled_tile
 from nbloader.reports.preview import Preview, preview
 from nbloader.sources.index import Index, Note
 from nbloader.sources.shards.manifest import Manifest
+from nbloader.sources.shards.written import OUTLINES
 
 _COLUMNS = 8
 _SHOWN_INPUTS = 8
@@ -106,8 +108,10 @@ class JobResult(TransformResult):
         split = manifest.index[0].split if manifest.index else None
         self._options: dict[str, Any] = access | {"anonymous": False, "split": split, "cache": "off"}
         self._options["mode"] = spec.mode
-        if "mask" in manifest.fields:
-            self._options["fields"] = ("image", "mask")
+        if indexes[0].masks and "mask" in manifest.fields:
+            self._options["fields"] = ("image", "label", "mask")
+        if spec.masks is True and OUTLINES in manifest.fields:
+            self._options["masks"] = True
 
     @cached_property
     def preview(self) -> Preview | None:
@@ -115,7 +119,9 @@ class JobResult(TransformResult):
 
         if not self.written:
             return None
-        return preview(ImageDataset(self.dest, **self._options), count=_COLUMNS)
+        with warnings.catch_warnings():  # Notes on how to load it are for whoever loads it.
+            warnings.simplefilter("ignore", NbloaderWarning)
+            return preview(ImageDataset(self.dest, **self._options), count=_COLUMNS)
 
     def _heading(self) -> str:
         shards = counted(len(self.shards), "shard")
@@ -138,6 +144,7 @@ class DryRunResult(TransformResult):
     ) -> None:
         super().__init__(dest, indexes, notes, trial.schema.kinds)
         self._tried, self._workers, self._classes = trial.tried, workers, indexes[0].classes
+        self._mask_classes = indexes[0].masks.classes if indexes[0].masks else ()
         scale = self.read / len(self._tried)
         self.failures = {each.key: each.failure for each in self._tried if each.failure}
         self.failed = round(len(self.failures) * scale)
@@ -155,10 +162,10 @@ class DryRunResult(TransformResult):
         if not groups:
             return None
         width = max(2, *(len(each.shown) for each in groups))
-        names = LegibleNames(self._classes)
+        names = LegibleNames(self._classes, self._mask_classes)
         shown = [tile for each in groups for tile in _group(each, width, names)]
         caption = "Each input is followed by its outputs, as they would be stored."
-        return Preview(shown, width * (_COLUMNS // width), tiles.SIDE, caption, names.legend)
+        return Preview(shown, width * (_COLUMNS // width), tiles.SIDE, caption, names.legend, group=width)
 
     def _heading(self) -> str:
         return f"a dry run on {len(self._tried):,} of {counted(self.read, 'sample')}. Nothing was written."
@@ -175,8 +182,8 @@ class DryRunResult(TransformResult):
 
 def _group(tried: TrialSample, width: int, names: LegibleNames) -> list[tiles.Tile]:
     group: list[tiles.Tile] = []
-    for pixels, label, size, _ in tried.shown:
-        tile = labelled_tile(pixels, label, names, tiles.SIDE)
+    for pixels, label, size, mask in tried.shown:
+        tile = labelled_tile(pixels, label, names, tiles.SIDE, mask=mask)
         side = "→" if group else "in:"
         group.append(tile._replace(title=f"{side} {size[0]}×{size[1]} {tile.title}".strip()))
     blank = np.full((1, 1, 3), tiles.GROUND, np.uint8)

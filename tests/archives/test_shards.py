@@ -106,6 +106,14 @@ def test_a_range_names_some_shards(shards, published):
         dataset(f"{root}/part-{{0..999999999}}.tar")
 
 
+@pytest.mark.interpreter
+def test_a_magic_takes_a_range_as_it_is_typed(shards, kernel):
+    assert kernel.run(f"%load_dataset {shards}/part-{{001..002}}.tar --size 16").shown("image/png")
+    assert kernel.value("len(loader.dataset)") == 8
+    kernel.run(kernel.value("loader.to_magic()"))
+    assert kernel.value("len(loader.dataset)") == 8
+
+
 def test_one_tar_is_a_shard_by_its_cls_members_or_its_numbered_siblings(shards, data):
     assert values(shards / "part-001.tar", "key") == KEYS[4:8]
     files = {"a.jpg": JPEGS[0], "a.txt": "one"}

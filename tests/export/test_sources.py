@@ -45,6 +45,14 @@ def test_the_pages_example_tiles_images_with_their_masks(scans, tmp_path):
     assert sum(map(len, files_in(tmp_path).values())) < 16 * 32 * 32 * 8  # less than the masks as int64
 
 
+def test_a_dry_run_and_the_result_draw_the_masks(scans, tmp_path):
+    options = MASKS | {"classes": ["road", "car", "tree", "sky"]}
+    for dry_run in (True, False):
+        shown = transform(scans, dict, tmp_path, dry_run=dry_run, **options).preview
+        assert np.ptp(shown.images[1].astype(int), axis=2).max() > 30  # the images themselves are grey
+        assert "tree" in shown._repr_html_()
+
+
 def test_v2_transforms_move_the_mask_and_one_that_is_left_out_is_kept(scans, tmp_path):
     flip = v2.RandomVerticalFlip(1)
     transform(scans, lambda sample: flip(sample), tmp_path / "flipped", **MASKS)
