@@ -22,7 +22,7 @@ INTERRUPTS = 140
 
 def exits():
     photo, chance, runs = encoded(textured(0)), random.Random(0), []
-    delays = [lambda: chance.uniform(1, 2.5) * (chance.random() < 0.01), lambda: chance.uniform(1, 1.5)]
+    delays = [lambda: chance.uniform(1, 2.5) * (chance.random() < 0.01), lambda: chance.uniform(1, 2.5)]
     with MadeUpS3({f"cat/{number}.jpg": photo for number in range(400)}) as server:
         for delay in delays:
             server.gate = lambda request, delay=delay: request.key and time.sleep(delay())

@@ -17,12 +17,16 @@ pytestmark = pytest.mark.interpreter
 
 @pytest.fixture
 def slow_server():
-    """Its reads end one after another over three seconds, so some end while a script does."""
+    """Half of the connector's reads take up to three seconds, so some end as a script does."""
     photo, chance = encoded(textured(0)), random.Random(0)
+
+    def gate(request):
+        if request.is_connector and chance.random() < 0.5:
+            time.sleep(chance.uniform(0.5, 3))
+            return server.late_refusal
+
     with MadeUpS3({f"cat/{number}.jpg": photo for number in range(400)}) as server:
-        server.gate = lambda request: (
-            request.key and time.sleep(chance.choice([0.1, 0.2, 0.5, 1]) * chance.random())
-        )
+        server.gate, server.late_refusal = gate, None
         yield server
 
 
@@ -31,6 +35,13 @@ def test_a_script_that_leaves_its_loop_during_slow_reads_ends_as_it_means_to(slo
     assert [(run["code"], run["handled"]) for run in runs] == [(EXIT_CODE, True)] * 3
     assert "FATAL" not in stderr and "Exception" not in stderr
     assert slow_server.count("get", by_connector=True)
+
+
+@pytest.mark.slow
+def test_reads_that_fail_as_the_interpreter_ends_do_not_change_that(slow_server):
+    slow_server.late_refusal = 403, "AccessDenied"
+    runs, _ = run_scripts("s3://bucket", slow_server.endpoint, runs=4, at_once=4, linger=0.5)
+    assert [(run["code"], run["handled"]) for run in runs] == [(EXIT_CODE, True)] * 4
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ class DiskCache:
         from filelock import FileLock
 
         path = self._prefix + _name_of(ref)
-        unfinished, sums, written = f"{path}.part", [], 0
+        unfinished, sums, written = f"{path}.part", list[bytes](), 0
 
         def add(piece: bytes) -> None:
             nonlocal written

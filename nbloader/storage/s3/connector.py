@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from nbloader.errors import warn
-from nbloader.resources import around_fork
+from nbloader.resources import around_fork, at_exit
 from nbloader.storage.retrying import MOST_IN_FLIGHT, StoreFault
 from nbloader.storage.s3.access import SETTING_UP
 from nbloader.storage.s3.faults import THROTTLED
@@ -20,6 +20,7 @@ MOST_BYTES = 5 * 1024 * 1024
 _CONNECTIONS_A_GBPS = 2.5
 _MOST_FAILURES = 4
 _DISABLED_SECONDS = 300.0
+_EXIT_SECONDS = 1.0
 
 
 class _NativeRuntime:
@@ -39,6 +40,7 @@ class _NativeRuntime:
             from s3torchconnectorclient import _mountpoint_s3_client
 
             around_fork(before=self._before_fork, after_in_child=self._after_fork)
+            at_exit(self._before_exit)
             self.module = _mountpoint_s3_client
         return self.module
 
@@ -55,6 +57,16 @@ class _NativeRuntime:
         """Keeps a child to boto3 if it inherits the locks of native threads that were running."""
         self.is_usable &= self._was_stopped and not self.reads and not self.running
         self.reads = set()
+
+    def _before_exit(self) -> None:
+        """Lets the quick reads end, to keep the exit quiet. `guarded_at_exit` is what keeps it safe.
+
+        A read that fails while the interpreter ends makes the connector print a panic, which does no harm.
+        """
+        self.is_usable = False
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.reads and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 _runtime = _NativeRuntime()
