@@ -1,55 +1,152 @@
-"""The transform for validation that goes with a training transform."""
+"""Chooses each split's transform, and derives validation's from training's."""
 
+import copy
 from typing import Any
 
-from torchvision.transforms import InterpolationMode, v2
+import numpy as np
+from PIL import Image
+from torchvision.transforms import v2
 
+from nbloader.decode.forms import as_float, size_of
 from nbloader.errors import OptionError, warn
 from nbloader.options.spec import HELD_OUT, LoaderSpec
-from nbloader.transforms.presets import centre_of
-from nbloader.transforms.steps import flatten, name_of
+from nbloader.randomness import seeded_globals
+from nbloader.transforms import adapters
+from nbloader.transforms.presets import letterbox, preset
+from nbloader.transforms.steps import (
+    ViewTransforms,
+    every_step,
+    flatten,
+    inner_steps,
+    is_image_processor,
+    library_of,
+    name_of,
+)
+from nbloader.transforms.table import Effect, is_random, known
 
-# Steps are known by their class names, which torchvision v1 and v2, Albumentations and timm largely share.
-_LIBRARIES = ("torchvision", "albumentations", "timm")
-_SIZING = {"Resize", "CenterCrop", "SmallestMaxSize", "LongestMaxSize"}
-_FIXED = _SIZING | {
-    *("Pad", "PadIfNeeded", "Grayscale", "RGB", "Normalize", "LinearTransformation"),
-    *("ToTensor", "ToTensorV2", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToPILImage", "ToImage"),
-    *(
-        "ToDtype",
-        "ToFloat",
-        "ConvertImageDtype",
-        "ToPureTensor",
-        "ClampBoundingBoxes",
-        "SanitizeBoundingBoxes",
-    ),
-}
-_RESIZED_CROPS = {"RandomResizedCrop", "RandomResizedCropAndInterpolation", "RandomSizedCrop"}
-_RANDOM_SIZING = {"RandomResize", "RandomShortestSize", "ScaleJitter", "FiveCrop", "TenCrop"}
 _ASK = 'Pass eval_transform= as well: a transform without random steps, or the preset "eval".'
+_TRIALS = 12
 
 
-def for_evaluation(transform: Any) -> Any:
-    """Its size and normalisation without its random steps."""
+def transform_for(
+    split: str | None, spec: LoaderSpec, *, among_splits: bool = False, masks: bool | None = None
+) -> Any:
+    """Returns a preset's name or a transform. Among splits, `transform` is the training split's alone."""
+    is_held_out, is_auto = split in HELD_OUT, _is_word(spec.transform, "auto")
+    given = "train" if is_auto else spec.transform
+    if is_auto and isinstance(spec.views, list | tuple):
+        given = spec.views[0] if is_held_out else view_transforms(spec)
+    if is_held_out and (among_splits or is_auto):
+        if _is_word(spec.eval_transform, "auto"):
+            given = for_evaluation(given, masks=bool(spec.masks) if masks is None else masks)
+        else:
+            given = spec.eval_transform
+    return letterbox(spec, flips=False) if is_held_out and _is_word(given, "letterbox") else given
+
+
+def view_transforms(spec: LoaderSpec) -> ViewTransforms:
+    assert isinstance(spec.views, list | tuple)
+    return ViewTransforms(tuple(preset(view, spec) if isinstance(view, str) else view for view in spec.views))
+
+
+def _is_word(transform: Any, word: str) -> bool:
+    return isinstance(transform, str) and transform == word
+
+
+def for_evaluation(transform: Any, *, masks: bool = False) -> Any:
+    """Returns a transform's fixed steps, with a counterpart for each random step that sets the size."""
     if isinstance(transform, str):
-        return "none" if transform == "none" else "eval"
+        return transform if transform in ("none", "letterbox") else "eval"
     steps = _opened(flatten(transform))
+    reading = _Reading(masks)
     kept: list[Any] = []
     unknown: list[str] = []
     for step in steps:
-        counterparts = _counterparts(step)
+        counterparts = reading.counterparts(step)
         if counterparts is not None:
             kept += counterparts
-        elif "Normalize" in map(_kind, kept):
+        elif any(type(each).__name__ == "Normalize" for each in steps[: steps.index(step)] if known(each)):
             raise _unreadable(name_of(step))
         else:
             unknown.append(name_of(step))
-    if unknown:
-        kinds = set(map(_kind, kept))
-        if not (kinds & _SIZING and "Normalize" in kinds):
-            raise _unreadable(unknown[0])
-        warn(f"Validation leaves out {', '.join(unknown)}, taking it for augmentation. If it is not: {_ASK}")
+    if unknown and not (any(map(_sets_the_size, kept)) and any(map(_normalizes, kept))):
+        raise _unreadable(unknown[0])
+    if left_out := ", ".join(unknown + reading.left_out):
+        warn(f"Validation leaves out {left_out}, taking it for augmentation. If it is not: {_ASK}")
+    if reading.kept:
+        warn(f"Validation keeps {', '.join(reading.kept)}, which may be random. If it is: {_ASK}")
+    if len(kept) == len(steps) and all(new is old for new, old in zip(kept, steps, strict=True)):
+        return transform
     return kept if isinstance(transform, list | tuple) or not kept else v2.Compose(kept)
+
+
+class _Reading:
+    """Finds steps' counterparts, and names the steps about which it is in doubt."""
+
+    def __init__(self, masks: bool) -> None:
+        self.masks = masks
+        self.left_out: list[str] = []
+        self.kept: list[str] = []
+
+    def counterparts(self, step: Any) -> list[Any] | None:
+        """Returns the steps that take this one's place, or None if the size or scale may depend on it."""
+        if is_image_processor(step):
+            return [step]
+        row = known(step)
+        if row is None:
+            is_users = library_of(step) in (None, "nbloader") or type(step).__name__ == "Lambda"
+            return None if is_users else self._by_trial(step)
+        if not is_random(step, row):
+            return self._inside(step) if row.effect is Effect.HOLDS else [step]
+        if row.counterpart:
+            return row.counterpart(step, self.masks)
+        sizing = [each for each in every_step([step]) if _sets_the_size(each)]
+        if sizing and getattr(step, "p", 1) != 0:
+            if any(library_of(each) in ("v1", "v2") for each in sizing):
+                return None
+            self.left_out.append(name_of(step))
+        return []
+
+    def _inside(self, step: Any) -> list[Any]:
+        kept: list[Any] = []
+        for inner in flatten(inner_steps(step)):
+            counterparts = self.counterparts(inner)
+            if counterparts is None:
+                self.left_out.append(name_of(inner))
+            kept += counterparts or []
+        return kept
+
+    def _by_trial(self, step: Any) -> list[Any]:
+        """Runs a library's step with several seeds, to see whether it is random as it is set."""
+        if getattr(step, "p", 1) != 1:
+            return []
+        image = Image.fromarray(np.random.default_rng(0).integers(20, 236, (96, 128, 3), np.uint8))
+        try:
+            twin, first = copy.deepcopy(step), None
+            for seed in range(_TRIALS):
+                with seeded_globals(seed):
+                    result = as_float(adapters.call(twin, image.copy()))
+                first = result if first is None else first
+                if not result.equal(first):
+                    self.left_out += [name_of(step)] * (
+                        size_of(result) != image.size or size_of(first) != image.size
+                    )
+                    return []
+        except MemoryError:
+            raise
+        except Exception:
+            self.kept.append(name_of(step))
+        return [step]
+
+
+def _sets_the_size(step: Any) -> bool:
+    row = known(step)
+    return is_image_processor(step) or bool(row and row.effect is Effect.SIZES)
+
+
+def _normalizes(step: Any) -> bool:
+    names = ("Normalize", "ImageClassification", "SemanticSegmentation")
+    return is_image_processor(step) or bool(known(step) and type(step).__name__ in names)
 
 
 def _unreadable(name: str) -> OptionError:
@@ -59,41 +156,13 @@ def _unreadable(name: str) -> OptionError:
 
 
 def _opened(steps: list[Any]) -> list[Any]:
-    return [
-        inner
-        for step in steps
-        for inner in (_opened(step.transforms) if _kind(step) == "Compose" else [step])
-    ]
-
-
-def _kind(step: Any) -> str | None:
-    kind = type(step)
-    return kind.__name__ if kind.__module__.startswith(_LIBRARIES) and kind.__name__ != "Lambda" else None
-
-
-def _counterparts(step: Any) -> list[Any] | None:
-    """The steps that take this one's place; None if that cannot be known."""
-    kind = _kind(step)
-    if kind is None or kind in _RANDOM_SIZING:
-        return None
-    if kind in _FIXED:
-        return [step] if getattr(step, "p", 1) == 1 else None
-    if kind in _RESIZED_CROPS:
-        mode = step.interpolation
-        return centre_of(*step.size, **{"interpolation": mode} if isinstance(mode, InterpolationMode) else {})
-    if kind == "RandomCrop":
-        return [v2.CenterCrop(step.size if hasattr(step, "size") else (step.height, step.width))]
-    choices = (_counterparts(inner) for inner in getattr(step, "transforms", ()) if _kind(inner))
-    return [] if all(choice == [] for choice in choices) else None
-
-
-def transform_for(split: str | None, spec: LoaderSpec, *, among_splits: bool = False) -> Any:
-    """A preset's name or the user's own. Among splits, `transform` is the training one's alone."""
-    given = "train" if _is_auto(spec.transform) else spec.transform
-    if split not in HELD_OUT or not (among_splits or _is_auto(spec.transform)):
-        return given
-    return for_evaluation(given) if _is_auto(spec.eval_transform) else spec.eval_transform
-
-
-def _is_auto(transform: Any) -> bool:
-    return isinstance(transform, str) and transform == "auto"
+    """Opens Albumentations' Compose too, unless it is an augmentation that is applied by chance."""
+    opened = []
+    for step in steps:
+        inner = inner_steps(step)
+        is_compose = library_of(step) and type(step).__name__ == "Compose"
+        if is_compose and (step.p == 1 or any(_sets_the_size(each) or _normalizes(each) for each in inner)):
+            opened += _opened(inner)
+        else:
+            opened.append(step)
+    return opened

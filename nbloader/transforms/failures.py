@@ -1,4 +1,4 @@
-"""An error in the user's own code, in a form that can come back from a worker."""
+"""Describes an error in the user's own code, in a form that can come back from a worker."""
 
 import os
 import traceback
@@ -9,7 +9,7 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class UserCodeError(TransformError):
-    """Its lines of source are looked up when it is shown, since only the kernel has those of a cell."""
+    """An error of the user's code. Its source lines are looked up when it is shown, where a cell's are."""
 
     @classmethod
     def of(cls, headline: str, error: BaseException) -> "UserCodeError":

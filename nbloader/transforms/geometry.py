@@ -1,113 +1,164 @@
-"""torchvision's crops, resizes and flips as moves on a canvas, with its sizes and its distributions."""
+"""Geometry as data. Each move that an image makes is one of these, and its masks and boxes make it too.
+
+A mask is an array (..., H, W), which moves by nearest neighbour. Boxes are an array of XYXY corners.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchvision import transforms as v1
-from torchvision.transforms import v2
+import numpy as np
 
-from nbloader.randomness import Rng
-from nbloader.transforms.canvas import Canvas
+from nbloader.transforms import kernels
 
-Move = Callable[[Canvas, Rng], None]
+Matrix = tuple[float, ...]  # the first eight entries of a 3×3 matrix, by rows
 
 
-def move_for(step: Any, on_tensor: bool) -> Move | None:
-    """The move that equals a step. None for a subclass, or for any setting that is not matched here."""
-    kind = type(step)
-    if kind in (v1.RandomHorizontalFlip, v2.RandomHorizontalFlip):
-        return partial(_flip, Canvas.mirror, step.p)
-    if kind in (v1.RandomVerticalFlip, v2.RandomVerticalFlip):
-        return partial(_flip, Canvas.turn_upside_down, step.p)
-    if kind in (v1.CenterCrop, v2.CenterCrop) and (size := _pair(step.size)):
-        return partial(_center_crop, *size)
-    if kind in (v1.RandomCrop, v2.RandomCrop) and (size := _pair(step.size)):
-        padding = _lengths(step.padding or 0)
-        is_black = not any(padding) or (step.padding_mode == "constant" and step.fill == 0)
-        if len(set(padding)) == 1 and padding[0] >= 0 and is_black and not step.pad_if_needed:
-            return partial(_random_crop, *size, padding[0])
-    if kind in (v1.Resize, v2.Resize) and (mode := _filter(step, on_tensor)) and step.max_size is None:
-        sides = _lengths(step.size)
-        return partial(_resize, sides, mode) if len(sides) in (1, 2) and min(sides) > 0 else None
-    if kind in (v1.RandomResizedCrop, v2.RandomResizedCrop) and (mode := _filter(step, on_tensor)):
-        size = _pair(step.size)
-        return (
-            partial(_random_resized_crop, *size, tuple(step.scale), tuple(step.ratio), mode) if size else None
+class Crop(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        return mask[..., self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        return _inside(boxes - _for_corners(self.left, self.top), self.width, self.height)
+
+
+class Flip(NamedTuple):
+    horizontal: bool
+    length: int  # of the side that is reversed
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        return mask[..., ::-1] if self.horizontal else mask[..., ::-1, :]
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        flipped, axis = boxes.copy(), 0 if self.horizontal else 1
+        flipped[:, axis::2] = self.length - boxes[:, [axis + 2, axis]]
+        return flipped
+
+
+class Resize(NamedTuple):
+    old_width: int
+    old_height: int
+    width: int
+    height: int
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        rows, columns = _centres(mask.shape[-2], self.height), _centres(mask.shape[-1], self.width)
+        return mask[..., rows, :].take(columns, -1, mode="clip")
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes * _for_corners(self.width / self.old_width, self.height / self.old_height)
+
+
+class Pad(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+    mode: Any = "constant"  # as np.pad names it
+    mask_fill: Any = 0
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        return self.padded(mask, self.mask_fill, mask.ndim - 2)
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes + _for_corners(self.left, self.top)
+
+    def padded(self, array: np.ndarray, fill: Any, axis: int) -> np.ndarray:
+        """Pads an array whose rows run along `axis`, and whose columns along the next."""
+        (height, width), before, after = (
+            array.shape[axis : axis + 2],
+            array.shape[:axis],
+            array.shape[axis + 2 :],
         )
-    return None
+        if self.mode != "constant":
+            sides = [(0, 0)] * len(before) + [(self.top, self.bottom), (self.left, self.right)]
+            return np.pad(array, sides + [(0, 0)] * len(after), self.mode)  # type: ignore[no-any-return]
+        shape = (*before, self.top + height + self.bottom, self.left + width + self.right, *after)
+        out = np.zeros(shape, array.dtype)
+        if np.any(fill):
+            out[...] = fill
+        inner = slice(self.top, self.top + height), slice(self.left, self.left + width)
+        out[(*[slice(None)] * axis, *inner)] = array
+        return out
 
 
-def _lengths(value: Any) -> tuple[int, ...]:
-    lengths = tuple(value) if isinstance(value, Sequence) else (value,)
-    return lengths if all(isinstance(length, int) for length in lengths) else ()
+class Warp(NamedTuple):
+    matrix: Matrix  # from a point of the result to the point that it shows
+    width: int
+    height: int
+    mask_fill: Any = 0
+
+    def mask(self, mask: np.ndarray) -> np.ndarray:
+        height, width = mask.shape[-2:]
+        flat = np.empty((*mask.shape[:-2], height * width + 1), mask.dtype)
+        flat[..., :-1], flat[..., -1] = mask.reshape(*mask.shape[:-2], height * width), self.mask_fill
+        return flat.take(self.places(width, height), -1)
+
+    def boxes(self, boxes: np.ndarray) -> np.ndarray:
+        forward = np.linalg.pinv(np.array([*self.matrix, 1]).reshape(3, 3))
+        corners = boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2) @ forward[:, :2].T + forward[:, 2]
+        corners = corners[..., :2] / corners[..., 2:]
+        bounds = np.concatenate([corners.min(1), corners.max(1)], 1).astype(np.float32)
+        bounds[(boxes[:, 2:] <= boxes[:, :2]).any(1)] = 0  # A box that was cropped away must not grow again.
+        return _inside(bounds, self.width, self.height)
+
+    def points(self) -> np.ndarray:
+        """Returns the x and the y that each pixel of the result shows."""
+        points = np.empty((2, self.height, self.width), np.float32)
+        kernels.source_points(np.array(self.matrix, np.float64), points)
+        return points
+
+    def places(self, width: int, height: int) -> np.ndarray:
+        """Returns the nearest pixel of a flat plane for each pixel of the result, or -1 if none."""
+        places = np.empty((self.height, self.width), np.int64)
+        kernels.nearest_places(self.points(), width, height, places)
+        return places
+
+    @property
+    def is_whole_shift(self) -> bool:
+        a, b, c, d, e, f, g, h = self.matrix
+        return (a, b, d, e, g, h) == (1, 0, 0, 1, 0, 0) and c % 1 == f % 1 == 0
 
 
-def _pair(size: Any) -> tuple[int, int] | None:
-    """Height and width."""
-    lengths = _lengths(size)
-    return (lengths[0], lengths[1]) if len(lengths) == 2 and min(lengths) > 0 else None
+Move = Crop | Flip | Resize | Pad | Warp
 
 
-def _filter(step: Any, on_tensor: bool) -> str | None:
-    name = getattr(step.interpolation, "value", step.interpolation)
-    is_antialiased = step.antialias is True or not on_tensor  # Pillow always antialiases
-    return name if name in ("bilinear", "bicubic") and is_antialiased else None
+def affine_matrix(
+    centre: tuple[float, float],
+    degrees: float = 0,
+    shift: tuple[float, float] = (0, 0),
+    scale: float = 1,
+    shear: tuple[float, float] = (0, 0),
+) -> Matrix:
+    """Returns what undoes a shear, a scaling and a clockwise turn about a centre, followed by a shift."""
+    cos, sin = round(math.cos(math.radians(degrees)), 15), round(math.sin(math.radians(degrees)), 15)
+    across, down = math.tan(math.radians(shear[0])), math.tan(math.radians(shear[1]))
+    # The turn is undone first, then the shear along y, and then that along x.
+    d, e = (down * cos - sin) / scale, (down * sin + cos) / scale
+    a, b = cos / scale + across * d, sin / scale + across * e
+    x, y = centre[0] + shift[0], centre[1] + shift[1]
+    return a, b, centre[0] - a * x - b * y, d, e, centre[1] - d * x - e * y, 0, 0
 
 
-def _flip(flip: Callable[[Canvas], None], chance: float, canvas: Canvas, draws: Rng) -> None:
-    if draws.uniform() < chance:
-        flip(canvas)
+def perspective_matrix(shown: list[tuple[int, int]], at: list[tuple[int, int]]) -> Matrix:
+    """Returns the matrix by which four points of an image are shown at four points of the result."""
+    equations = []
+    for (u, v), (x, y) in zip(shown, at, strict=True):
+        equations += [[x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y]]
+    return tuple(np.linalg.lstsq(np.array(equations, float), np.ravel(shown), rcond=None)[0].tolist())
 
 
-def _center_crop(height: int, width: int, canvas: Canvas, draws: Rng) -> None:
-    wider, taller = max(width - canvas.width, 0), max(height - canvas.height, 0)
-    if wider or taller:
-        canvas.pad(wider // 2, taller // 2, (wider + 1) // 2, (taller + 1) // 2)
-    canvas.crop(round((canvas.width - width) / 2), round((canvas.height - height) / 2), width, height)
+def _centres(old: int, new: int) -> np.ndarray:
+    return np.arange(old, 2 * new * old, 2 * old) // (2 * new)
 
 
-def _random_crop(height: int, width: int, padding: int, canvas: Canvas, draws: Rng) -> None:
-    if padding:
-        canvas.pad(padding, padding, padding, padding)
-    if width > canvas.width or height > canvas.height:
-        raise ValueError(f"A crop of {width}×{height} does not fit. Resize first, or set pad_if_needed=True.")
-    _crop_anywhere(canvas, draws, width, height)
+def _for_corners(x: float, y: float) -> np.ndarray:
+    return np.array([x, y, x, y], np.float32)
 
 
-def _crop_anywhere(canvas: Canvas, draws: Rng, width: int, height: int) -> None:
-    canvas.crop(draws.below(canvas.width - width + 1), draws.below(canvas.height - height + 1), width, height)
-
-
-def _resize(size: tuple[int, ...], mode: str, canvas: Canvas, draws: Rng) -> None:
-    if len(size) == 2:
-        height, width = size
-    elif canvas.width <= canvas.height:
-        width, height = size[0], int(size[0] * canvas.height / canvas.width)
-    else:
-        width, height = int(size[0] * canvas.width / canvas.height), size[0]
-    canvas.resize(width, height, mode)
-
-
-def _random_resized_crop(
-    out_height: int,
-    out_width: int,
-    scale: tuple[float, float],
-    ratio: tuple[float, float],
-    mode: str,
-    canvas: Canvas,
-    draws: Rng,
-) -> None:
-    for _ in range(10):
-        area = canvas.width * canvas.height * draws.uniform(*scale)
-        aspect = math.exp(draws.uniform(math.log(ratio[0]), math.log(ratio[1])))
-        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < width <= canvas.width and 0 < height <= canvas.height:
-            _crop_anywhere(canvas, draws, width, height)
-            break
-    else:  # the largest central crop whose shape is allowed
-        width = max(min(canvas.width, round(canvas.height * max(ratio))), 1)
-        height = max(min(canvas.height, round(canvas.width / min(ratio))), 1)
-        canvas.crop((canvas.width - width) // 2, (canvas.height - height) // 2, width, height)
-    canvas.resize(out_width, out_height, mode)
+def _inside(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
+    return np.minimum(np.maximum(boxes, 0), _for_corners(width, height))  # type: ignore[no-any-return]

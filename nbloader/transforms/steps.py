@@ -1,6 +1,6 @@
-"""What a transform is made of."""
+"""Takes a transform apart into steps, names them, and defines the few steps that are our own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,10 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
 
 from nbloader.decode.forms import as_array, as_pil, as_tensor, describe
 from nbloader.errors import OptionError
+
+_LIBRARIES = {
+    "torchvision.transforms.v2.": "v2",
+    "torchvision.": "v1",
+    "timm.": "timm",
+    "albumentations.": "albumentations",
+    "nbloader.": "nbloader",
+}
 
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 
@@ -43,18 +53,55 @@ def on_array(fn: Callable[[np.ndarray], np.ndarray], *, channels: str = "rgb") -
     return OnArray(fn, channels.lower())
 
 
+class Letterbox(v2.Transform):
+    """Fits the long side to `size`, and centres the image on a square of zeros."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def layout(self, width: int, height: int) -> tuple[int, int, list[int]]:
+        """Returns the width and height after resizing, and the padding at left, top, right and bottom."""
+        width, height = (max(round(side * self.size / max(width, height)), 1) for side in (width, height))
+        across, down = self.size - width, self.size - height
+        return width, height, [across // 2, down // 2, (across + 1) // 2, (down + 1) // 2]
+
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        return {"layout": self.layout(*reversed(v2.query_size(flat_inputs)))}
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        width, height, padding = params["layout"]
+        is_mask = isinstance(inpt, tv_tensors.Mask)
+        mode = v2.InterpolationMode.NEAREST_EXACT if is_mask else v2.InterpolationMode.BILINEAR
+        return functional.pad(functional.resize(inpt, [height, width], mode), padding)
+
+
+@dataclass(frozen=True)
+class ViewTransforms:
+    """The transform that `views=[...]` stands for: it gives one view from each of several transforms."""
+
+    views: tuple[Any, ...]
+
+    def __call__(self, image: Any) -> list[Any]:
+        return [v1.Compose(flatten(view))(image) for view in self.views]
+
+
 def like(given: Any, result: Any) -> Any:
-    """An array step's result in the form that it was given, as far as that can hold it."""
+    """Returns an array step's result in the form that the step was given, as far as that can hold it."""
     if not isinstance(result, np.ndarray) or isinstance(given, np.ndarray):
         return result
-    if result.dtype == np.uint8 and not isinstance(given, torch.Tensor):
+    if (
+        result.dtype == np.uint8
+        and np.atleast_3d(result).shape[2] <= 4
+        and not isinstance(given, torch.Tensor)
+    ):
         return as_pil(result)
     tensor = as_tensor(result)
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def flatten(transform: Any) -> list[Any]:
-    """The steps in order. A subclass of Compose may run them in any way, so it stays one step."""
+    """Returns the steps in order. A subclass of Compose may run them in any way, so it stays one step."""
     if type(transform) in (v1.Compose, v2.Compose):
         transform = list(transform.transforms)
     if isinstance(transform, list | tuple) or type(transform) is torch.nn.Sequential:
@@ -72,29 +119,60 @@ def name_of(step: Any) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
+def inner_steps(step: Any) -> list[Any]:
+    """Returns the steps that a step such as RandomApply or Albumentations' OneOf holds."""
+    inner = getattr(step, "transforms", None)
+    return list(inner) if isinstance(inner, list | tuple | torch.nn.ModuleList) else []
+
+
+def every_step(steps: list[Any]) -> Iterator[Any]:
+    """Yields the steps and, at any depth, those that they hold."""
+    for step in steps:
+        yield step
+        yield from every_step(flatten(inner_steps(step)))
+
+
+def library_of(step: Any) -> str | None:
+    """Returns "v1", "v2", "timm", "albumentations" or "nbloader". A user's subclass belongs to none."""
+    module = type(step).__module__ or ""
+    return next((name for prefix, name in _LIBRARIES.items() if module.startswith(prefix)), None)
+
+
 def is_albumentations(step: Any) -> bool:
     return any(kind.__module__.startswith("albumentations.") for kind in type(step).__mro__)
 
 
+def is_image_processor(step: Any) -> bool:
+    """Tells whether it is one of Hugging Face's, without importing their library."""
+    return any(
+        kind.__name__ == "BaseImageProcessor" and kind.__module__.startswith("transformers.")
+        for kind in type(step).__mro__
+    )
+
+
 def normalization_of(transform: Any) -> Normalization | None:
-    """The mean and deviation, on the scale of [0, 1], that undo all of a transform's Normalize steps."""
-    found = _normalizations(flatten(transform))
-    mean, std = np.zeros(3), np.ones(3)
+    """Returns the mean and deviation, on the scale of [0, 1], that undo all of a transform's normalising.
+
+    They have three entries each, unless a step has another number of bands. Of views, the first counts.
+    """
+    steps = flatten(transform.views[0] if isinstance(transform, ViewTransforms) else transform)
+    found = [pair for pair in map(_normalization, every_step(steps)) if pair]
+    bands = next((len(values) for pair in found for values in pair if len(values) > 1), 3)
+    found = [pair for pair in found if {len(pair[0]), len(pair[1])} <= {1, bands}]
+    mean, std = np.zeros(bands), np.ones(bands)
     for step_mean, step_std in found:
         mean, std = mean + std * step_mean, std * step_std
     return (tuple(mean.tolist()), tuple(std.tolist())) if found else None
 
 
-def _normalizations(steps: list[Any]) -> list[tuple[np.ndarray, np.ndarray]]:
-    found = []
-    for step in steps:
-        if isinstance(getattr(step, "transforms", None), list):
-            found += _normalizations(flatten(step.transforms))
-        elif isinstance(step, v1.Normalize | v2.Normalize) or (
-            name_of(step) == "A.Normalize" and getattr(step, "normalization", "standard") == "standard"
-        ):
-            unit = getattr(step, "max_pixel_value", 255) / 255
-            mean, std = (np.asarray(values, float).reshape(-1) * unit for values in (step.mean, step.std))
-            if {len(mean), len(std)} <= {1, 3}:
-                found.append((mean, std))
-    return found
+def _normalization(step: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    is_preset = type(step).__module__ == "torchvision.transforms._presets" and hasattr(step, "mean")
+    if isinstance(step, v1.Normalize | v2.Normalize) or is_preset:
+        mean, std, unit = step.mean, step.std, 1.0
+    elif name_of(step) == "A.Normalize" and getattr(step, "normalization", "standard") == "standard":
+        mean, std, unit = step.mean, step.std, step.max_pixel_value / 255
+    elif is_image_processor(step) and getattr(step, "do_normalize", False):
+        mean, std, unit = step.image_mean, step.image_std, 1.0
+    else:
+        return None
+    return np.asarray(mean, float).reshape(-1) * unit, np.asarray(std, float).reshape(-1) * unit

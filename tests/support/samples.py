@@ -1,5 +1,6 @@
 """Runs one encoded image through a compiled transform, as the pipeline does."""
 
+import pickle
 from contextlib import nullcontext
 
 from nbloader.randomness import seeded_globals
@@ -20,13 +21,26 @@ class CompiledTransform(compiler.CompiledTransform):
 
 def transformed(transform, image, seed, target=None):
     """Returns the finished image and its boxes."""
+    fields = fields_of(transform, image, seed, target)
+    return fields["image"], fields.get("label")
+
+
+def fields_of(transform, image, seed, target=None, mask=None, timer=None):
+    """Returns the finished fields. They are pickled where they would travel to a worker and back."""
     fields, kinds = {"image": image}, {"image": FieldKind.IMAGE}
     if target is not None:
         fields["label"], kinds["label"] = target, FieldKind.BOXES
-    sample, timer = Sample(0, image.name, seed, url=image.name, fields=fields, kinds=kinds), StageTimer()
+    if mask is not None:
+        fields["mask"], kinds["mask"] = mask, FieldKind.MASK
+    sample, timer = (
+        Sample(0, image.name, seed, url=image.name, fields=fields, kinds=kinds),
+        timer or StageTimer(),
+    )
     transform.apply_head(sample, timer)
     if transform.needs_workers:
+        sample.fields = pickle.loads(pickle.dumps(sample.fields))
         with nullcontext() if seed is None else seeded_globals(seed):
             transform.apply_unfused(sample, timer)
+        sample.fields = pickle.loads(pickle.dumps(sample.fields))
     transform.apply_tail(sample, timer)
-    return sample.fields["image"], sample.fields.get("label")
+    return sample.fields

@@ -81,4 +81,4 @@ def test_each_preset_has_its_size_and_is_random_only_for_training(name):
     transform = preset(name, LoaderSpec(".", size=32))
     assert pixels(transform).shape == ((3, 72, 96) if name == "none" else (3, 32, 32))
     assert torch.equal(pixels(transform, 1), pixels(transform, 2)) == (name in ("eval", "none"))
-    assert for_evaluation(name) == ("none" if name == "none" else "eval")
+    assert for_evaluation(name) == (name if name in ("none", "letterbox") else "eval")

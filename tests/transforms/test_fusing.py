@@ -15,8 +15,8 @@ from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import TransformError
 from nbloader.options.spec import LoaderSpec
 from nbloader.randomness import Rng, mix
-from nbloader.transforms.geometry import move_for
 from nbloader.transforms.presets import IMAGENET, preset
+from nbloader.transforms.table import Context, operations_for
 from tests.support.images import encoded, textured
 from tests.support.samples import CompiledTransform
 
@@ -77,17 +77,17 @@ class MyCrop(v1.CenterCrop):
         v1.Resize(8, InterpolationMode.NEAREST),
         v2.Resize(8, InterpolationMode.LANCZOS),
         v2.Resize(8, max_size=9),
-        v1.RandomCrop(8, padding=2, padding_mode="reflect"),
-        v2.RandomCrop(8, padding=2, fill=255),
-        v1.RandomCrop(8, padding=(1, 2)),
-        v2.RandomCrop(8, pad_if_needed=True),
+        v1.Pad(-2),
+        v2.RandomRotation(9, expand=True, center=(1, 2)),
+        v2.RandomApply([v2.ColorJitter(0.1), MyCrop(8)]),
+        v2.ToDtype(torch.float32),
     ],
     ids=str,
 )
 def test_subclasses_and_unusual_settings_are_left_to_torchvision(step):
     pipeline = CompiledTransform([v2.RandomHorizontalFlip(), step, v2.CenterCrop(4), v1.ToTensor()])
-    assert pipeline.fused == ["RandomHorizontalFlip", "ToTensor"]
-    assert pipeline.unfused == [type(step).__name__, "CenterCrop"]
+    assert pipeline.fused == ["RandomHorizontalFlip", "CenterCrop", "ToTensor"]
+    assert pipeline.unfused == [type(step).__name__]
 
 
 def test_a_resize_without_antialiasing_is_not_fused_on_tensors():
@@ -139,7 +139,7 @@ def largest_gap(ours, theirs):
 def test_random_resized_crops_have_torchvisions_distribution(size, scale):
     step, canvas, ours = v1.RandomResizedCrop(8, scale), Recorder(*size), []
     for seed in range(3000):
-        move_for(step, on_tensor=False)(canvas, Rng(mix(seed)))
+        operations_for(step, Context())[0](canvas, Rng(mix(seed)))
         ours.append(canvas.box)
     torch.manual_seed(0)
     theirs = [

@@ -1,0 +1,402 @@
+"""The loops over pixels, which Numba compiles.
+
+Planes are contiguous CHW float32. `white` is 255 where they hold an 8-bit image's levels, and otherwise 1.
+Numba checks no bounds, so `FusedImage`, the only caller, allocates every output and checks the channels.
+Indices are unsigned or come straight from a range, since one that may be negative is not vectorised.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32, uint64
+
+from nbloader.transforms.jit import kernel
+
+Array = Any  # NumPy's own annotations do not describe arithmetic on scalars as Numba does it.
+
+_LEVELS = "Array(uint8, 3, 'C', readonly=True)"
+_PLANES, _TABLE, _ROW = "float32[:, :, ::1]", "float32[:, ::1]", "float32[::1]"
+_0, _HALF, _1, _255 = float32(0), float32(0.5), float32(1), float32(255)
+_U1, _U2, _U3 = uint64(1), uint64(2), uint64(3)
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE, PILLOW_GREY = range(5)
+#: What a bilinear warp does within a pixel of the border: Pillow repeats the edge, and torch fades it out.
+REPEAT_EDGE, FADE_TO_ZERO, FADE_TO_FILL = range(3)
+
+
+# Between levels and planes
+
+
+@kernel(_LEVELS, "boolean", "boolean", _TABLE, "boolean", _PLANES)
+def unpack(pixels: Array, mirrored: bool, upside_down: bool, scale: Array, divides: bool, out: Array) -> None:
+    """Flips HWC levels, separates their channels, and scales them as `Scaling` describes."""
+    height, width, channels = pixels.shape
+    rows, last = pixels.reshape(height, width * channels), uint64(width - 1)
+    for y in range(height):
+        row = rows[height - 1 - y if upside_down else y]
+        if channels == 3:
+            red, green, blue = out[0, y], out[1, y], out[2, y]
+            if mirrored:
+                for x in range(uint64(width)):
+                    red[last - x] = row[_U3 * x]
+                    green[last - x] = row[_U3 * x + _U1]
+                    blue[last - x] = row[_U3 * x + _U2]
+            else:
+                for x in range(uint64(width)):
+                    red[x], green[x], blue[x] = row[_U3 * x], row[_U3 * x + _U1], row[_U3 * x + _U2]
+        for channel in range(channels):
+            line, gain, offset = out[channel, y], scale[0, channel], scale[1, channel]
+            if channels != 3:
+                for x in range(width):
+                    line[width - 1 - x if mirrored else x] = row[x * channels + channel]
+            if divides:
+                for x in range(width):
+                    line[x] /= _255
+                for x in range(width if gain != _1 or offset != _0 else 0):
+                    line[x] = (line[x] - offset) / gain
+            else:
+                for x in range(width):
+                    line[x] = line[x] * gain + offset
+
+
+@kernel(_PLANES, "boolean", _TABLE, "boolean", _PLANES)
+def rescale(planes: Array, rounds: bool, scale: Array, divides: bool, out: Array) -> None:
+    """Does for planes what `unpack` does for levels, after rounding them to levels if asked."""
+    for channel in range(len(planes)):
+        plane, result = planes[channel].reshape(-1), out[channel].reshape(-1)
+        gain, offset = scale[0, channel], scale[1, channel]
+        for at in range(len(plane)):
+            value = np.floor(plane[at] + _HALF) if rounds else plane[at]
+            result[at] = (value / _255 - offset) / gain if divides else value * gain + offset
+
+
+@kernel(_ROW, "uint8[::1]")
+def to_levels(values: Array, out: Array) -> None:
+    for at in range(len(values)):
+        out[at] = np.int32(values[at] + _HALF)
+
+
+# Resizing
+
+
+@kernel("Array(uint8, 3, 'A', readonly=True)", "boolean", "uint8[:, :, ::1]")
+def resize(pixels: Array, cubic: bool, out: Array) -> None:
+    """Resizes HWC levels with antialiasing, in torch's fixed point, where a call of torch would not pay.
+
+    Each of two passes resamples the second axis and swaps the first two.
+    """
+    between = np.empty((out.shape[1], pixels.shape[0], pixels.shape[2]), np.uint8)
+    for turn in range(2):
+        source, result = (pixels, between) if turn == 0 else (between, out)
+        length, count = source.shape[1], result.shape[0]
+        step = length / count
+        stretch = max(step, 1.0)
+        reach = stretch * (2 if cubic else 1)
+        weights, spans = np.empty((count, 2 * int(reach) + 3)), np.empty((count, 2), np.int64)
+        largest = 0.0
+        for x in range(count):
+            centre, total = step * (x + 0.5), 0.0
+            first = max(int(centre - reach + 0.5), 0)
+            taps = min(int(centre + reach + 0.5), length) - first
+            spans[x, 0], spans[x, 1] = first, taps
+            for tap in range(taps):
+                far = abs((first + tap - centre + 0.5) / stretch)
+                if not cubic:
+                    weight = max(1 - far, 0.0)
+                elif far < 1:
+                    weight = (1.5 * far - 2.5) * far * far + 1
+                else:
+                    weight = ((2.5 - 0.5 * far) * far - 4) * far + 2 if far < 2 else 0.0
+                weights[x, tap] = weight
+                total += weight
+            for tap in range(taps):
+                weights[x, tap] /= total
+                largest = max(largest, weights[x, tap])
+        bits = 1
+        while bits < 22 and int(0.5 + largest * (2 << bits)) < 1 << 15:
+            bits += 1
+        whole = np.empty(weights.shape[1], np.int64)
+        for x in range(count):
+            first, taps = spans[x, 0], spans[x, 1]
+            for tap in range(taps):
+                whole[tap] = int(weights[x, tap] * (1 << bits) + (0.5 if weights[x, tap] > 0 else -0.5))
+            for y in range(source.shape[0]):
+                for channel in range(source.shape[2]):
+                    level = 1 << (bits - 1)
+                    for tap in range(taps):
+                        level += whole[tap] * source[y, uint64(first + tap), channel]
+                    result[x, y, channel] = min(max(level >> bits, 0), 255)
+
+
+# Colour
+
+
+@kernel(_PLANES, _TABLE, "float32", "boolean")
+def adjust_colours(planes: Array, changes: Array, white: Array, truncates: bool) -> None:
+    """Applies each (kind, factor) in place, to one or three planes. torchvision `truncates` uint8 tensors."""
+    channels, height, width = planes.shape
+    values = planes.reshape(-1)
+    red, green = planes[0].reshape(-1), planes[channels // 2].reshape(-1)
+    blue = planes[channels - 1].reshape(-1)
+
+    def clipped(value: Array) -> Array:
+        value = min(max(value, _0), white)
+        return np.floor(value) if truncates else value
+
+    def grey_at(at: Array) -> Array:
+        grey = red[at] * float32(0.2989) + green[at] * float32(0.587) + blue[at] * float32(0.114)
+        return np.floor(grey) if truncates else grey
+
+    def of_hue(sixths: Array, top: Array, spread: Array) -> Array:
+        sixths -= float32(6) * np.floor(sixths * float32(1 / 6))
+        value = top - spread * min(max(min(sixths, float32(4) - sixths), _0), _1)
+        return np.floor(value * float32(255.999 / 255)) if truncates else value
+
+    for change in range(len(changes)):
+        kind, factor = changes[change, 0], changes[change, 1]
+        if kind in (BRIGHTNESS, CONTRAST):
+            total = 0.0
+            if kind == CONTRAST:
+                columns = np.zeros(width, float32)  # One running sum would not be vectorised.
+                for y in range(height):
+                    first = uint64(y * width)
+                    for x in range(uint64(width)):
+                        columns[x] += grey_at(first + x) if channels == 3 else red[first + x]
+                for x in range(width):
+                    total += columns[x]
+            offset = float32(total / (height * width)) * (_1 - factor)
+            for at in range(len(values)):
+                values[at] = clipped(values[at] * factor + offset)
+        elif channels != 3:
+            continue
+        elif kind == SATURATION:
+            for at in range(len(red)):
+                grey = grey_at(at) * (_1 - factor)
+                r, g, b = red[at] * factor + grey, green[at] * factor + grey, blue[at] * factor + grey
+                red[at], green[at], blue[at] = clipped(r), clipped(g), clipped(b)
+        elif kind == HUE:
+            for at in range(len(red)):
+                r, g, b = red[at], green[at], blue[at]
+                top = max(r, max(g, b))
+                spread = top - min(r, min(g, b))
+                rise = g - b if top == r else b - r if top == g else r - g
+                start = _0 if top == r else float32(2) if top == g else float32(4)
+                hue = start + rise / max(spread, float32(1e-12)) + float32(6) * factor
+                red[at] = of_hue(hue + float32(5), top, spread)
+                green[at] = of_hue(hue + float32(3), top, spread)
+                blue[at] = of_hue(hue + _1, top, spread)
+        else:
+            for at in range(len(red)):
+                grey = red[at] * float32(19595) + green[at] * float32(38470) + blue[at] * float32(7471)
+                red[at] = green[at] = blue[at] = grey * float32(1 / 65536)
+
+
+@kernel(_ROW, *["float32"] * 5)
+def map_range(values: Array, low: Array, high: Array, gain: Array, offset: Array, top: Array) -> None:
+    """Applies a gain and an offset, up to `top`, to the values from `low` and below `high`, in place."""
+    for at in range(len(values)):
+        value = values[at]
+        values[at] = min(value * gain + offset, top) if (value >= low) & (value < high) else value
+
+
+@kernel(_ROW, *["float32"] * 4)
+def quantize(values: Array, gain: Array, offset: Array, last: Array, step: Array) -> None:
+    """Puts each value into one of the bins 0 to `last`, in place, and gives it `step` times its bin."""
+    for at in range(len(values)):
+        values[at] = min(max(np.floor(values[at] * gain + offset), _0), last) * step
+
+
+@kernel(_ROW, "float32")
+def equalize(plane: Array, white: Array) -> None:
+    """Spreads one plane's levels evenly, in place."""
+    gain, offset = (_1, _HALF) if white == _255 else (float32(255.999), _0)
+    levels = np.empty(len(plane), np.uint8)
+    for at in range(len(plane)):
+        levels[at] = np.int32(min(max(plane[at] * gain + offset, _0), _255))
+    counts = np.zeros(1024, np.int64)  # With four tallies, equal neighbours do not wait for each other.
+    for at in range(len(plane)):
+        counts[uint64(4 * levels[at] + (at & 3))] += 1
+    below, seen, in_last = np.empty(256, np.int64), 0, 0
+    for level in range(256):
+        count = counts[4 * level] + counts[4 * level + 1] + counts[4 * level + 2] + counts[4 * level + 3]
+        below[level] = seen
+        seen += count
+        in_last = count if count else in_last
+    step, table = (seen - in_last) // 255, np.empty(256, float32)
+    for level in range(256):
+        table[level] = (min((below[level] + step // 2) // step, 255) if step else level) * (white / _255)
+    for at in range(len(plane)):
+        plane[at] = table[levels[at]]
+
+
+# Filters
+
+
+@kernel(_PLANES, "float32", "int64", "int64", _PLANES)
+def blur(planes: Array, sigma: Array, across: int, down: int, out: Array) -> None:
+    """Blurs with a Gaussian that reaches so many pixels each way, fewer than the image has, and reflects."""
+    channels, height, width = planes.shape
+    bell = np.empty(max(across, down) + 1, float32)
+    sum_across = sum_down = _1
+    for far in range(1, len(bell)):
+        bell[far] = np.exp(-0.5 * (far / sigma) ** 2)
+        sum_across += float32(2) * bell[far] if far <= across else _0
+        sum_down += float32(2) * bell[far] if far <= down else _0
+    padded = np.empty(width + 2 * across, float32)
+    middle = padded[across : across + width]
+    for channel in range(channels):
+        for y in range(height):
+            row, result, weight = planes[channel, y], out[channel, y], _1 / sum_down
+            for x in range(width):
+                middle[x] = row[x] * weight
+            for far in range(1, down + 1):
+                above, below = (
+                    planes[channel, abs(y - far)],
+                    planes[channel, height - 1 - abs(height - 1 - y - far)],
+                )
+                weight = bell[far] / sum_down
+                for x in range(width):
+                    middle[x] += (above[x] + below[x]) * weight
+            for far in range(1, across + 1):
+                padded[across - far], padded[across + width - 1 + far] = middle[far], middle[width - 1 - far]
+            weight = _1 / sum_across
+            for x in range(width):
+                result[x] = middle[x] * weight
+            for far in range(1, across + 1):
+                left, right, weight = uint64(across - far), uint64(across + far), bell[far] / sum_across
+                for x in range(uint64(width)):
+                    result[x] += (padded[left + x] + padded[right + x]) * weight
+
+
+@kernel(_PLANES, "float32", "float32", "boolean", _PLANES)
+def sharpen(planes: Array, factor: Array, white: Array, truncates: bool, out: Array) -> None:
+    """Blends with a smoothed image. `out` starts as a copy, since the border stays as it is."""
+    channels, height, width = planes.shape
+    for channel in range(channels):
+        for y in range(1, height - 1):
+            above, row, below = planes[channel, y - 1], planes[channel, y], planes[channel, y + 1]
+            result = out[channel, y]
+            for x in range(uint64(max(width - 2, 0))):
+                centre = row[x + _U1]
+                around = (above[x] + above[x + _U1] + above[x + _U2]) + (row[x] + row[x + _U2])
+                around += below[x] + below[x + _U1] + below[x + _U2]
+                smooth = (around + float32(5) * centre) * float32(1 / 13)
+                smooth = np.floor(smooth + _HALF) if truncates else smooth
+                value = min(max(centre + (smooth - centre) * (_1 - factor), _0), white)
+                result[x + _U1] = np.floor(value) if truncates else value
+
+
+# Warps. A pixel's centre lies at a half, and `points` holds the x and the y that each output pixel shows.
+
+
+@kernel("float64[::1]", _PLANES)
+def source_points(matrix: Array, points: Array) -> None:
+    """Applies a 3×3 matrix, whose last entry is 1, to the centre of each pixel."""
+    a, b, c, d, e, f, g, h = (
+        matrix[0],
+        matrix[1],
+        matrix[2],
+        matrix[3],
+        matrix[4],
+        matrix[5],
+        matrix[6],
+        matrix[7],
+    )
+    is_affine = g == 0 and h == 0
+    for y in range(points.shape[1]):
+        xs, ys, down = points[0, y], points[1, y], y + 0.5
+        for x in range(len(xs)):
+            across = np.int32(x) + 0.5
+            scale = 1.0 if is_affine else 1 / (g * across + (h * down + 1))
+            xs[x], ys[x] = (a * across + (b * down + c)) * scale, (d * across + (e * down + f)) * scale
+
+
+@kernel(_PLANES, "int64", "int64", "int64[:, ::1]")
+def nearest_places(points: Array, width: int, height: int, out: Array) -> None:
+    """Finds the pixel that each point lies in, as a place in a flat plane. It is -1 outside."""
+    xs, ys, places = points[0].reshape(-1), points[1].reshape(-1), out.reshape(-1)
+    right, bottom = float32(width), float32(height)
+    for at in range(len(places)):
+        x, y = xs[at], ys[at]
+        inside = (x >= _0) & (x < right) & (y >= _0) & (y < bottom)
+        places[at] = np.int32(y) * width + np.int32(x) if inside else -1
+
+
+@kernel(_ROW, "int64[::1]", "float32", _ROW)
+def gather(plane: Array, places: Array, fill: Array, out: Array) -> None:
+    for at in range(len(places)):
+        value = plane[uint64(max(places[at], 0))]
+        out[at] = value if places[at] >= 0 else fill
+
+
+@kernel(_PLANES, _PLANES, _ROW, "int64", _PLANES)
+def warp_bilinear(planes: Array, points: Array, fill: Array, edge: int, out: Array) -> None:
+    channels, height, width = planes.shape
+    source, result = planes.reshape(channels, -1), out.reshape(channels, -1)
+    xs, ys = points[0].reshape(-1), points[1].reshape(-1)
+    margin, stride = _0 if edge == REPEAT_EDGE else _HALF, uint64(width)
+    right, bottom = float32(width), float32(height)
+    for at in range(len(xs)):
+        x, y = xs[at] - _HALF, ys[at] - _HALF
+        if x >= _0 and x < right - _1 and y >= _0 and y < bottom - _1:
+            left, top = np.int32(x), np.int32(y)
+            u, v, place = x - float32(left), y - float32(top), uint64(top * width + left)
+            for channel in range(channels):
+                a, b = source[channel, place], source[channel, place + _U1]
+                c, d = source[channel, place + stride], source[channel, place + stride + _U1]
+                upper = a + (b - a) * u
+                result[channel, at] = upper + (c + (d - c) * u - upper) * v
+        elif -margin <= xs[at] < right + margin and -margin <= ys[at] < bottom + margin:
+            left, top = int(np.floor(x)), int(np.floor(y))
+            for channel in range(channels):
+                value = share = 0.0
+                for row in range(top, top + 2):
+                    for column in range(left, left + 2):
+                        if edge == REPEAT_EDGE or (0 <= row < height and 0 <= column < width):
+                            weight = (1 - abs(y - row)) * (1 - abs(x - column))
+                            near = planes[
+                                channel, min(max(row, 0), height - 1), min(max(column, 0), width - 1)
+                            ]
+                            value, share = value + weight * near, share + weight
+                faded = (value - fill[channel]) * share + fill[channel]
+                result[channel, at] = faded if edge == FADE_TO_FILL else value
+        else:
+            for channel in range(channels):
+                result[channel, at] = fill[channel]
+
+
+@kernel(_PLANES, _PLANES, _ROW, _PLANES)
+def warp_bicubic(planes: Array, points: Array, fill: Array, out: Array) -> None:
+    """Warps with the cubic of Pillow's `Image.transform`, which is sharper than that of its `resize`."""
+    channels, height, width = planes.shape
+    source, result = planes.reshape(channels, -1), out.reshape(channels, -1)
+    xs, ys = points[0].reshape(-1), points[1].reshape(-1)
+
+    def weights(t: Array) -> Array:
+        rest = _1 - t
+        return -t * rest * rest, _1 - t * t * (_1 + rest), _1 - rest * rest * (_1 + t), -t * t * rest
+
+    def neighbours(first: Array, length: int, stride: int) -> Array:
+        return (
+            uint64(max(first - 1, 0) * stride),
+            uint64(max(first, 0) * stride),
+            uint64(min(first + 1, length - 1) * stride),
+            uint64(min(first + 2, length - 1) * stride),
+        )
+
+    for at in range(len(xs)):
+        if not (xs[at] >= _0 and xs[at] < float32(width) and ys[at] >= _0 and ys[at] < float32(height)):
+            for channel in range(channels):
+                result[channel, at] = fill[channel]
+            continue
+        left, top = np.floor(xs[at] - _HALF), np.floor(ys[at] - _HALF)
+        u0, u1, u2, u3 = weights(xs[at] - _HALF - left)
+        x0, x1, x2, x3 = neighbours(int(left), width, 1)
+        vs, rows = weights(ys[at] - _HALF - top), neighbours(int(top), height, width)
+        for channel in range(channels):
+            value = _0
+            for tap in range(4):
+                row = rows[tap]
+                near = source[channel, row + x1] * u1 + source[channel, row + x2] * u2
+                value += (near + (source[channel, row + x0] * u0 + source[channel, row + x3] * u3)) * vs[tap]
+            result[channel, at] = value
