@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ from nbloader.loader.fetch import READS_AHEAD, ReadAhead
 from nbloader.loader.pipeline import Pipeline
 from nbloader.loader.sampler import BatchPlan
 from nbloader.machine import return_freed_memory
-from nbloader.resources import POLL_SECONDS, at_exit, one_torch_thread, start_threads
+from nbloader.resources import POLL_SECONDS, at_exit, guarded_at_exit, one_torch_thread, start_threads
 from nbloader.sample import BatchBuffer, Sample
 from nbloader.timing import StageTimer
 
@@ -156,7 +157,7 @@ class Executor:
         at_once = 1
         while (batch := self._queue.get()) and not self._is_closed:
             try:
-                at_once = self._make(batch, timer, at_once)
+                at_once = guarded_at_exit(partial(self._make, batch, timer, at_once))
             except BaseException as error:
                 batch.error = error
                 batch.done.set()
