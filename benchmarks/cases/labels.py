@@ -14,9 +14,8 @@ import psutil
 from benchmarks.harness import WORK, Figure
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.finding import find_samples
-from nbloader.storage.listing import VERSION_BYTES, Listing
+from nbloader.storage.listing import VERSION_BYTES, Listing, PackedStrings
 from nbloader.storage.local import LocalStore
-from nbloader.storage.packed import PackedStrings
 
 ROWS = 1_000_000
 COCO_IMAGES, COCO_BOXES = 118_000, 860_000
