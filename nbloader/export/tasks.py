@@ -16,8 +16,10 @@ from nbloader.export.outputs import EncodedOutput, Function, outputs_of, source_
 from nbloader.export.receipts import OutputSchema, TaskReceipt, receipt_name
 from nbloader.options.spec import FIELDS
 from nbloader.sources.index import Index
+from nbloader.sources.shards.index import ShardIndex
 from nbloader.sources.shards.manifest import ManifestEntry, SampleTable
 from nbloader.sources.shards.records import END_OF_SHARD
+from nbloader.sources.source_lists import JoinedIndex
 from nbloader.storage.listing import PackedStrings
 from nbloader.storage.store import Store
 from nbloader.transforms.failures import UserCodeError
@@ -160,9 +162,20 @@ def tasks(indexes: list[Index], length: int, done: set[int], schema: OutputSchem
 def portable(index: Index, rows: np.ndarray) -> Index:
     """Returns some samples, without what is long and of no use to a worker."""
     # The function gets the fields that shards hold, and not the columns of a label table.
-    columns = {
-        name: index.columns[name][rows] for name in getattr(index, "own_columns", ()) if name not in FIELDS
-    }
-    taken = replace(index, columns={}).take(rows)
-    masks = taken.masks and replace(taken.masks, missing=())
-    return replace(taken, notes=(), classes=(), columns=columns, masks=masks)
+    sources = index.parts.values() if isinstance(index, JoinedIndex) else [index]
+    names = [name for each in sources if isinstance(each, ShardIndex) for name in each.own_columns]
+    columns = {name: index.columns[name][rows] for name in names if name not in FIELDS}
+    return replace(_bare(index, rows), columns=columns)
+
+
+def _bare(index: Index, rows: np.ndarray) -> Index:
+    taken = replace(index, notes=(), classes=(), columns={}).take(rows)
+    taken = replace(taken, masks=taken.masks and replace(taken.masks, missing=()))
+    if not isinstance(taken, JoinedIndex):
+        return taken
+    parts, origins = {}, taken.origins.copy()
+    for place in np.unique(origins[:, 0]).tolist():
+        is_its = origins[:, 0] == place
+        parts[place] = _bare(taken.parts[place], origins[is_its, 1])
+        origins[is_its, 1] = np.arange(is_its.sum())
+    return replace(taken, parts=parts, origins=origins)

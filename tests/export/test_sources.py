@@ -1,6 +1,7 @@
 """What a job reads: masks, deep images, tables, archives and shards, and what it says about them."""
 
 import json
+import pickle
 import warnings
 
 import numpy as np
@@ -11,6 +12,9 @@ from torchvision.transforms import v2
 
 import nbloader
 from nbloader.errors import DecodeError, OptionError, StateError, TransformError
+from nbloader.export.tasks import portable
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.finding import find_samples
 from tests.export.jobs import column, examples, transform, write_boxes
 from tests.support.archives import write_tar, write_zip
 from tests.support.images import encoded, textured, write_files
@@ -177,6 +181,22 @@ def test_shards_give_the_function_their_fields(tmp_path):
     transform(tmp_path / "in", fn, tmp_path / "out", cache_dir=tmp_path / "cache")
     assert column(tmp_path / "out", ("key", "caption")) == [("0.tgz/a", "a cat of 3")]
     assert list((tmp_path / "cache").glob("*/unpacked/*"))
+    write_tar(tmp_path / "more" / "0.tar", files | {"a.txt": "a dog"})
+    transform([tmp_path / "in", tmp_path / "more"], fn, tmp_path / "both")
+    assert column(tmp_path / "both", "caption") == ["a cat of 3", "a dog of 3"]
+
+
+def test_a_task_is_no_larger_for_a_larger_source(tmp_path):
+    def task_bytes(count):
+        files = {f"{n}.{ending}": str(n) for n in range(count) for ending in ("jpg", "cls")}
+        sources = [
+            write_tar(tmp_path / f"{count:05}.tar", files),
+            write_zip(tmp_path / f"{count:05}.zip", files),
+        ]
+        (index,) = find_samples(LoaderSpec(sources, labels="none")).values()
+        return len(pickle.dumps(portable(index, np.array([0, len(index) - 1]))))
+
+    assert task_bytes(1000) < task_bytes(10) + 100
 
 
 def test_a_list_of_sources_and_a_damaged_member(pets, tmp_path):
