@@ -11,23 +11,23 @@ from nbloader.delivery import adapting
 from nbloader.delivery.selection import Fields
 from nbloader.notebook.hints import hint_for
 from nbloader.notebook.loops import frames
-from nbloader.notebook.loops.feeders import Feeder
-from nbloader.notebook.patching import Patch
+from nbloader.notebook.loops.reading import BatchOrigin
+from nbloader.notebook.patching import IterPatch
 
 
-class Watcher:
-    """Does nothing for a cell until that asks a loader for a batch, or fails."""
+class KernelWatcher:
+    """Reads a kernel's loops. It does nothing for a cell until that asks a loader for a batch, or fails."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
-        self._patch: Patch | None = None
+        self._patch: IterPatch | None = None
         self.fields: Fields | None = None
         self.device = "auto"
         self._done: dict[str, None] = {}
         self._said_in_cell: set[str] = set()
 
     def turn_on(self, fields: Fields | None = None, device: str = "auto") -> None:
-        self._patch = self._patch or Patch()
+        self._patch = self._patch or IterPatch()
         self.fields, self.device = fields, device
 
     def turn_off(self) -> None:
@@ -46,13 +46,13 @@ class Watcher:
         return list(self._done) or ["No loop has been adapted."]
 
     def loop_at(self, frame: FrameType, loader: Any, iterator: Any) -> adapting.Loop | None:
-        found = frames.consuming_loop(frame, Feeder(loader, iterator))
+        found = frames.consuming_loop(frame, BatchOrigin(loader, iterator))
         if found is None:
             return None
-        need, frame = found
+        usage, frame = found
         where = self._where(frame)
         return adapting.Loop(
-            need,
+            usage,
             catches_failure=functools.partial(frames.catches_failure, frame),
             adapted=lambda change: self._say(f"The loop {where} gets {change}."),
             placed=lambda device: self._done.setdefault(f"The loop {where} gets its images on {device}."),
@@ -80,17 +80,17 @@ class Watcher:
 
 def install(shell: InteractiveShell) -> None:
     uninstall(shell)
-    adapting.watcher = watcher = Watcher(shell)
+    adapting.watcher = watcher = KernelWatcher(shell)
     shell.events.register("post_run_cell", watcher.after_cell)
 
 
 def uninstall(shell: InteractiveShell) -> None:
-    if isinstance(adapting.watcher, Watcher):
+    if isinstance(adapting.watcher, KernelWatcher):
         adapting.watcher.turn_off()
         shell.events.unregister("post_run_cell", adapting.watcher.after_cell)
         adapting.watcher = None
 
 
-def installed() -> Watcher:
-    assert isinstance(adapting.watcher, Watcher)
+def installed() -> KernelWatcher:
+    assert isinstance(adapting.watcher, KernelWatcher)
     return adapting.watcher

@@ -1,4 +1,4 @@
-"""The reversible patch of `DataLoader.__iter__` behind `%autowrap on`."""
+"""Patches `DataLoader.__iter__` for `%autowrap on`, and restores it."""
 
 import functools
 import sys
@@ -16,7 +16,9 @@ from nbloader.notebook.loops.frames import package_of
 FRAMEWORKS = {"accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "ray", "transformers"}
 
 
-class Patch:
+class IterPatch:
+    """Replaces `DataLoader.__iter__` until `undo` is called."""
+
     def __init__(self) -> None:
         self._undone = False
         self._original = original = DataLoader.__iter__
@@ -42,7 +44,7 @@ class Patch:
 
 
 def is_plain(loader: Any) -> bool:
-    """False for a loader with an `__iter__` of its own, which wants torch's batches as they are."""
+    """Tells whether a loader has torch's `__iter__`. One with its own wants the batches as they are."""
     return getattr(type(loader), "__iter__", None) is DataLoader.__iter__
 
 

@@ -1,12 +1,11 @@
 """The widgets as a user works them: real JupyterLab, in Chromium, on an S3 server."""
 
-import time
+import re
 
-import nbformat
 import pytest
 
-from tests.support.browser import CHROMIUM, PATIENCE_MS, jupyterlab
-from tests.support.images import textured, write_files
+from tests.support.browser import CHROMIUM, PATIENCE_MS, click, jupyterlab
+from tests.support.images import textured, write_classes, write_files
 from tests.support.widgets import until
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -28,6 +27,16 @@ def lab(s3, tmp_path_factory):
         yield lab
 
 
+def press(widget, name):
+    click(widget.get_by_role("button", name=name, exact=True))
+
+
+def type_in(widget, label, text):
+    """Types over a field's text, and presses no Enter."""
+    widget.get_by_label(label, exact=True).fill("")
+    widget.page.keyboard.type(text)
+
+
 def drag(slider, share):
     """Pulls the slider's first handle to a share of its track."""
     handle, mouse = slider.locator(".noUi-handle").first, slider.page.mouse
@@ -40,25 +49,15 @@ def drag(slider, share):
 
 def test_browse_build_tune_apply_and_train(lab, pets_in_s3):
     builder = lab.run("%load_s3_dataset --size 32 --normalize none").locator(".nbl")
-    names = builder.locator(".nbl-browser select")
-    names.select_option(label=pets_in_s3.split("/")[2] + "/")
-    names.select_option(label="data/")
+    for folder in pets_in_s3.split("/")[2:]:
+        builder.get_by_role("option", name=f"{folder}/").dblclick(delay=60)
     expect(builder).to_contain_text("3 folders")
-    builder.get_by_role("button", name="Use this folder").click()
+    press(builder, "Use this folder")
     expect(builder).to_contain_text("30 images")
     builder.get_by_label("Val fraction").fill("0.2")
-    builder.get_by_role("button", name="Build").click()
+    press(builder, "Build")
     expect(builder).to_contain_text("Built loader, train_loader, val_loader")
-    expect(builder.locator(".nbl-found img")).to_be_visible()
-
-    builder.get_by_role("button", name="Put in a new cell").click()
-    line = f"%load_s3_dataset {pets_in_s3} --val-fraction 0.2 --size 32 --normalize none"
-    new_cell = lab.cells.locator(".cm-content").filter(has_text=line)
-    question = lab.page.locator(".jp-Dialog", has_text="Run Command?")  # JupyterLab 4.5 asks first
-    new_cell.or_(question).wait_for()
-    if question.count():
-        question.locator(".jp-mod-accept").first.click()
-    expect(new_cell).to_have_count(1)
+    expect(builder.locator(".nbl-found img")).to_have_count(8)
 
     studio = lab.run("%augment loader").locator(".nbl")
     picture, apply = studio.locator("img"), studio.get_by_role("button", name="Apply")
@@ -76,23 +75,60 @@ def test_browse_build_tune_apply_and_train(lab, pets_in_s3):
     assert lab.printed(TRAINING) == "(3, 32, 32) True 3"
 
 
-def test_the_still_is_hidden_while_the_widget_lives_and_is_saved(lab, pets):
-    cell = lab.run(f"%load_dataset {pets} --ui --name saved")
-    still = cell.locator(".jp-RenderedImage img")
-    expect(still).to_be_attached()
-    expect(still).to_be_hidden()
-    position = lab.cells.count() - 2
-    lab.run("%load_dataset --name saved")
-    expect(still).to_be_visible()
-    expect(cell.locator(".nbl")).to_have_count(0)
+def test_a_click_acts_on_what_was_just_typed(lab, pets_in_s3):
+    builder = lab.run(f"%load_s3_dataset {pets_in_s3} --ui --size 32 --name typed").locator(".nbl")
+    for size in range(2, 10):
+        type_in(builder, "Batch size", str(size))
+        press(builder, "Build")
+        expect(builder).to_contain_text(re.compile(rf"Built typed.*\[{size}, 3, 32, 32\]", re.DOTALL))
+    for size in range(11, 14):
+        type_in(builder, "Batch size", str(size))
+        press(builder, "Put in a new cell")
+        line = f"%load_s3_dataset {pets_in_s3} --size 32 --batch-size {size} --name typed"
+        new_cell = lab.cells.locator(".cm-content").filter(has_text=line)
+        lab.allow_command(new_cell)
+        expect(new_cell).to_have_count(1)
+    assert lab.printed("print(typed.batch_size)") == "9"
 
-    def saved_outputs():
-        lab.page.keyboard.press("Control+s")
-        time.sleep(0.5)
-        cells = nbformat.read(lab.folder / "tour.ipynb", as_version=4).cells
-        return [output.data for cell in cells[position : position + 1] for output in cell.outputs]
 
-    until(lambda: any("image/png" in bundle for bundle in saved_outputs()))
+def test_the_folder_list_keeps_its_keys_and_opens_one_level(lab, tmp_path):
+    for folder in ("a/deep", "m/deep"):
+        write_classes(tmp_path / folder, {"cat": 1})
+    builder = lab.run(f"%load_dataset {tmp_path} --ui --name keys").locator(".nbl")
+    cells, path, keys = lab.cells.count(), builder.locator(".nbl-path").first, lab.page.keyboard
+    press(builder, "Browse")
+    builder.get_by_role("option", name="a/").dblclick(delay=60)
+    expect(builder.get_by_role("option")).to_contain_text(["deep/"])
+    expect(path).to_have_text(f"{tmp_path}/a")
+    keys.press("Backspace")
+    expect(builder).to_contain_text("2 folders")
+    names = builder.locator(".nbl-browser select")
+    for key, selected in ("m", "m/"), ("ArrowUp", "a/"), ("ArrowDown", "m/"):
+        keys.press(key, delay=100)
+        expect(names.locator("option:checked")).to_have_text(selected)
+    keys.press("Enter")
+    expect(path).to_have_text(f"{tmp_path}/m")
+    assert lab.cells.count() == cells  # none has become Markdown
+
+
+def test_on_a_small_screen_an_error_is_in_view_and_enter_tries_again(lab, pets):
+    lab.page.set_viewport_size({"width": 1366, "height": 768})
+    builder = lab.run(f"%load_dataset {pets} --ui --size 32 --name small").locator(".nbl")
+    expect(builder).to_contain_text("30 images")
+    builder.get_by_text("More options").click()
+    builder.get_by_role("tab", name="Images").click()
+    field = builder.get_by_label("Eval transform")
+    field.evaluate("field => field.scrollIntoView({block: 'end'})")
+    field.fill("later")
+    field.press("Enter")
+    expect(builder.get_by_text("There is no variable or preset")).to_be_in_viewport(ratio=0.9)
+    expect(field).to_be_in_viewport()
+    expect(field).to_have_css("border-top-color", "rgb(224, 82, 77)")
+    lab.page.set_viewport_size({"width": 1500, "height": 1300})
+    lab.run("later = lambda image: image")
+    field.press("Enter")
+    expect(builder).to_contain_text("--eval-transform later")
+    expect(builder.locator(".nbl-invalid")).to_have_count(0)
 
 
 def test_both_fit_a_narrow_pane_in_the_dark_and_names_stay_text(lab, tmp_path):
@@ -115,3 +151,28 @@ def test_both_fit_a_narrow_pane_in_the_dark_and_names_stay_text(lab, tmp_path):
         assert widget.locator(".nbl-title b").evaluate(
             "b => getComputedStyle(b).color.match(/\\d+/)[0] > 200"
         )
+
+
+def test_a_saved_notebook_keeps_the_card_the_preview_and_the_line(lab, pets):
+    lab.page.set_viewport_size({"width": 1500, "height": 1300})
+    lab.open("saved.ipynb")
+    lab.run("%load_ext nbloader")
+    cell = lab.run(f"%load_dataset {pets} --ui")
+    type_in(cell, "Batch size", "7")
+    press(cell, "Build")
+    expect(cell).to_contain_text("Built loader")
+    still = cell.locator(".nbl-still")
+    expect(still).to_contain_text("--batch-size 7")
+    expect(still).to_be_hidden()
+    slow = "import time\nfrom nbloader.progress import progress\nwith progress('Slow') as step: time.sleep(1.1); step(1)"
+    lab.run(f"{slow}\n%check_dataset loader\nprint('#' + 'checked')")
+
+    lab.reopen(holding="#checked")
+    for part in (
+        still.get_by_text("30 images", exact=True),
+        still.get_by_text("--batch-size 7"),
+        still.locator("img").first,
+    ):
+        expect(part).to_be_visible()
+    expect(lab.page.get_by_text("model not found")).to_have_count(1)
+    expect(lab.page.get_by_text("model not found")).to_be_hidden()

@@ -1,9 +1,13 @@
+import json
+import re
+
 import pytest
 import torch
 
 import nbloader
 from nbloader.notebook.hints import hint_for
 from tests.support.cells import loader_of, run_cells
+from tests.support.images import textured, write_files
 
 ON, WRAP = "Run %autowrap on and", "nbloader.wrap(loader, fields="
 MODEL = {"model": torch.nn.Conv2d(3, 1, 1), "loss": torch.nn.functional.cross_entropy}
@@ -15,6 +19,7 @@ def hint(cell, loader, is_on=False):
     return hint_for(error, is_on)
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize(
     ("form", "cell", "fixes"),
     [
@@ -33,6 +38,23 @@ def hint(cell, loader, is_on=False):
         ("image,label,key", "for batch in loader:\n  x, y = batch", ["--fields image,label"]),
         ("image,label,key", "for b in loader:\n  *x, y = b\n  y.to(device)", ["file names", "image,label"]),
         ("image,label,key", "for b in loader:\n  *x, y = b\n  loss(x[0], y)", ["file names", "image,label"]),
+        ("image,label", "for b in loader: b['img'], b['target']", ["--fields img=image,target=label "]),
+        ("image", "for i, b in enumerate(loader): b['image']", ["is no dict", WRAP + '{"image": "image"})']),
+        ("image,label", "for b in loader: b.items()", ["--fields image=image,label=label "]),
+        ("image,label", "for b in loader: model(**b)", ["--fields pixel_values=image,labels=label "]),
+        ("image,label", "def step(b): b['x']\nfor batch in loader: step(batch)", ["--fields x=image "]),
+        (
+            "{image,label}",
+            "for b in loader: b['pixel_values'], b['label']",
+            ["pixel_values=image,label=label "],
+        ),
+        ("image,label", "for b in loader: b['depth']", ["with 'depth'. Say what each key holds"]),
+        ("key,image", "for x, y in loader: loss(x.to(device), y)", ["There are no labels"]),
+        ("key,image", "for x, t in loader: x.to(device), t.to(device)", ["There are no labels"]),
+        ("image,key", "for x, y in loader: y.to(device)", ["There are no labels"]),
+        ("key,image", "for x, names in loader: x.to(device); print(names)", ["--fields image,key "]),
+        ("image,mask", "for x in loader: x.to(device)", ["has 2 parts", "--fields 0 "]),
+        ("views,label", "for x, y in loader: x.to(device)", ["a tensor for each view", "each.to(device)"]),
     ],
 )
 def test_a_failure_on_the_batch_gets_its_fix(form, cell, fixes):
@@ -51,6 +73,9 @@ def test_a_failure_on_the_batch_gets_its_fix(form, cell, fixes):
         "for x, y in loader: 1 / 0",
         "for x, y, names in loader: pass",
         "for x in [[1]]: x.to(device)",
+        "for batch in loader: {}['image']",
+        "for batch in loader: list(batch)['image']",
+        "for batch in loader: batch[7]",
     ],
 )
 def test_other_failures_get_no_hint(cell):
@@ -70,3 +95,42 @@ def test_for_our_loader_the_hint_is_its_flag(pets):
     loader = nbloader.load(pets, size=16)
     assert "Load it with --fields image " in hint("for x in loader: model(x)", loader)
     assert "--fields image,label,key" in hint("for x, y, names in loader: pass", loader)
+
+
+@pytest.fixture(scope="module")
+def annotated(tmp_path_factory):
+    """Two images with both a COCO file and mask files."""
+    coco = {
+        "images": [{"id": n, "file_name": f"{n}.png"} for n in (1, 2)],
+        "annotations": [{"image_id": n, "category_id": 1, "bbox": [1, 1, 9, 9]} for n in (1, 2)],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    files = {f"images/{n}.png": textured(n) for n in (1, 2)} | {"coco.json": json.dumps(coco)}
+    files |= {f"masks/{n}.png": textured(n).convert("1") for n in (1, 2)}
+    return write_files(tmp_path_factory.mktemp("annotated"), files)
+
+
+def test_detections_lists_are_explained(annotated):
+    loader = nbloader.load(annotated / "images", labels=annotated / "coco.json")
+    assert "a tensor for each image" in hint("for x, y in loader: x.to(device)", loader)
+    assert "target.items()" in hint("for x, y in loader: y.to(device)", loader)
+
+
+@pytest.mark.parametrize(
+    ("has_masks", "fields", "cell"),
+    [
+        (False, None, "for b in loader: model(b['pixel_values']), b['labels'].sum(), b['path']"),
+        (False, None, "for b in loader: {name: part.to(device) for name, part in b.items()}"),
+        (False, ("key", "image"), "for x, y in loader: x.to(device), y.sum().item()"),
+        (True, None, "for b in loader: model(b['image']), b['mask'].sum()"),
+        (True, None, "for x in loader: x.to(device)"),
+        (True, ("image", "mask", "key"), "for x, y in loader: assert y.ndim == 3"),
+    ],
+)
+def test_following_the_hint_mends_the_cell(pets, annotated, has_masks, fields, cell):
+    def load(fields):
+        masks = annotated / "masks" if has_masks else None
+        return nbloader.load(annotated / "images" if has_masks else pets, masks=masks, size=16, fields=fields)
+
+    advised = re.search(r"\(in Python, fields=(.*)\)\.$", hint(cell, load(fields)))
+    assert run_cells(cell, loader=load(eval(advised[1])), **MODEL).error is None

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nbloader
 from nbloader.delivery.adapting import LoopUsage
-from nbloader.notebook.loops.feeders import Feeder
-from nbloader.notebook.loops.reading import Relay, read_loop
+from nbloader.notebook.loops.reading import BatchOrigin, PassThrough, read_loop
 from tests.support.cells import loader_of, plain, run_cells, watching
 
 KI, IL, ILK = "key,image", "image,label", "image,label,key"
@@ -69,6 +69,13 @@ ADAPTED = [
     (KI, "for x in loader:\n" + "  n = len(seen)\n" * 99 + f"  {USE}", IMAGE),
     (KI, through("for item in tqdm(batches): yield item"), IMAGE),
     (KI, f"def numbered(b):\n  for item in b: yield 0, item\nfor n, x in numbered(loader): {USE}", IMAGE),
+    (KI, f"for i, x in enumerate(type(logger)().log_every(loader, 20)): {USE}", IMAGE),
+    (KI, f"for x in [logger][0].log_every(loader, 20): {USE}", IMAGE),
+    (KI, f"def bar(): return tqdm(loader)\nfor x in bar(): {USE}", IMAGE),
+    (KI, f"def pairs(): return zip(enumerate(tqdm(loader)), 'ab')\nfor (i, x), _ in pairs(): {USE}", IMAGE),
+    (KI, f"for x in itertools.islice((tqdm if device else iter)(loader), 9): {USE}", IMAGE),
+    (KI, through("yield from type(logger)().log_every(batches, 1)"), IMAGE),
+    (KI, in_function(f"for x in type(logger)().log_every(batches, 1): {USE}"), IMAGE),
     (KI, f"for x, _ in loader: {USE}", WITH_KEY),
     (KI, f"for [x, names] in loader: {USE}", WITH_KEY),
     (KI, f"for step, (x, _) in enumerate(logger.log_every(loader, 20)): {USE}", WITH_KEY),
@@ -123,6 +130,15 @@ LEFT_ALONE = [
     (KI, "see([x.to(device) for x in loader if torch.is_tensor(x)])"),
     (KI, "for pair in enumerate(loader): see(pair.count(0), pair)"),
     (KI, "see(next(iter(loader)), list(loader))"),
+    (KI, f"def second(): return map(lambda b: b[1], tqdm(loader))\nfor x in second(): {USE}"),
+    (KI, f"for x in map(lambda b: b[1], type(logger)().log_every(loader, 1)): {USE}"),
+    (KI, f"for x in itertools.starmap(lambda k, x: x, type(logger)().log_every(loader, 1)): {USE}"),
+    (KI, f"for x in map(lambda b: b[1], iter(type(logger)().log_every(loader, 1).__next__, 0)): {USE}"),
+    (KI, "for x in type(logger)().log_every(loader, 1): see([x.to(device) for x in x[1:]])"),
+    ("image,mask", "for x, y in loader: see(x.to(device), y.to(device))"),
+    ("views,label", "for x, y in loader: see([view.to(device) for view in x], y.to(device))"),
+    ("views,label", "for (a, b), y in loader: see(a.to(device), b.to(device))"),
+    ("views", "for a, b in loader: see(a.to(device), b.to(device))"),
     # These fail, but it is unclear what they want.
     (KI, "for x in loader: see(torch.relu(x))"),
     (KI, f"for x in loader:\n  if device: {USE}"),
@@ -133,6 +149,13 @@ LEFT_ALONE = [
     (ILK, "for batch in loader:\n  x, y = batch"),
     (KI, "for x in loader: x.no_such_method()"),
     ("image,mask", f"for x in loader: {USE}"),
+    ("image,mask,key", f"for x, y in loader: {USE}"),
+    ("image,mask,label", f"for x, y in loader: {USE}"),
+    ("views", f"for x in loader: {USE}"),
+    ("views,label", f"for x in loader: {USE}"),
+    ("views,label", "for a, b in loader: see(a.to(device), b.to(device))"),
+    ("views,label,key", "for a, b in loader: see(a.to(device), b.to(device))"),
+    (IL, "for batch in loader: see(batch.values())"),
     ("label,key", f"for x in loader: {USE}"),
     ("image,label,index", "for x, y in loader: see(x)"),
     ("key,image,label", f"for name, x in loader: {USE}"),
@@ -194,16 +217,35 @@ def test_a_module_edited_since_its_import_is_not_read(tmp_path):
         assert [tuple(x.shape) for x in module["train"](loader_of(KI))] == [(3, 3, 2, 2)] * 2
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_size": 30}], ids=["many batches", "one batch"])
+def test_a_peek_is_no_training_loop(pets, options):
+    loader = nbloader.load(pets, **{"size": 8, "batch_size": 8} | options)
+    before = loader.to_code()
+    with watching(autowrap=False):
+        assert (
+            "the image tensor" in run_cells("for x in loader: print(x.shape); break", loader=loader).printed
+        )
+        assert loader.to_code() == before
+        run_cells("for x in loader: x.to(device)", loader=loader)
+        assert 'fields="image"' in loader.to_code()
+        run_cells("for x, y in loader: break", loader=loader)
+        assert 'fields="image"' in loader.to_code()
+        run_cells("for x, y in loader: x.to(device)", loader=loader)
+    assert loader.to_code() == before
+
+
 def reading(source, **names):
     loader = object()
-    return read_loop(source, 1, vars(builtins) | {"loader": loader, "torch": torch} | names, Feeder(loader))
+    return read_loop(
+        source, 1, vars(builtins) | {"loader": loader, "torch": torch} | names, BatchOrigin(loader)
+    )
 
 
 def test_reading_needs_only_source_and_names():
     assert reading("for x, _ in loader: x.shape") == LoopUsage(
         unpacks=True, parts={0: LoopUsage(frozenset({"shape"}), used=True), 1: LoopUsage(used=False)}
     )
-    assert reading("for x in loader: yield 1, x") == Relay((1,))
+    assert reading("for x in loader: yield 1, x") == PassThrough((1,))
     assert reading("for x in other: x.shape") is None
     assert reading("for x in loader x.shape") is None
 
@@ -256,7 +298,7 @@ def test_where_images_may_be_copied_ahead_to(body, device):
 )
 def test_images_are_followed_out_of_a_batch(body, devices):
     parts = reading(f"for batch in loader:\n  {body}").parts
-    assert {key: need.device for key, need in parts.items()} == devices
+    assert {key: usage.device for key, usage in parts.items()} == devices
 
 
 SIMPLE = st.sampled_from(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 import nbformat
 
 from tests.support.s3_server import free_port, wait_until_serving
+from tests.support.widgets import until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PATIENCE_MS = 120_000
@@ -29,6 +31,17 @@ _SETTINGS = {
     "extensionmanager-extension/plugin": {"enabled": False},
     "apputils-extension/themes": {"adaptive-theme": True},  # follows the page's colour scheme
 }
+
+
+_PRESSES = random.Random(0)
+
+
+def click(locator):
+    """Clicks as a person does, with 60 to 120 ms between press and release. It waits for nothing after."""
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    locator.page.mouse.click(x, y, delay=_PRESSES.randint(60, 120))
 
 
 @contextmanager
@@ -94,6 +107,38 @@ class Lab:
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel)
         nbformat.write(notebook, self.folder / name)
+        self._go_to(name)
+
+    def save(self, holding):
+        """Saves the notebook until its file holds this text, and gives the notebook."""
+        path = self.folder / self._name
+
+        def is_saved():
+            self.page.keyboard.press("Control+s")
+            self.page.wait_for_timeout(500)
+            return holding in path.read_text(encoding="utf-8")
+
+        until(is_saved)
+        return nbformat.read(path, as_version=4)
+
+    def reopen(self, holding):
+        """Saves the notebook, stops its kernel, and opens the file again with a new kernel."""
+        self.save(holding)
+        self.page.goto("about:blank")
+        for session in self.page.request.get(f"{self._url}/api/sessions?token={self._token}").json():
+            self.page.request.delete(f"{self._url}/api/sessions/{session['id']}?token={self._token}")
+        self._go_to(self._name)
+
+    def allow_command(self, done):
+        """Waits for `done`. JupyterLab may first ask whether an output may run a command."""
+        question = self.page.locator(".jp-Dialog", has_text="Run Command?")
+        done.or_(question).first.wait_for()
+        if question.count():
+            question.locator(".jp-mod-accept").first.click()
+        done.first.wait_for()
+
+    def _go_to(self, name):
+        self._name = name
         self.page.goto(f"{self._url}/lab/tree/{name}?token={self._token}")
         self.page.locator("#jp-main-statusbar").get_by_text("| Idle").wait_for()
 
@@ -115,7 +160,7 @@ class Lab:
         return self.run(code).locator(".jp-OutputArea-output").last.inner_text().strip()
 
     def set_theme(self, scheme):
-        """ "light" or "dark"."""
+        """Takes "light" or "dark"."""
         self.page.emulate_media(color_scheme=scheme)
         self.page.locator(f"body[data-jp-theme-light={str(scheme == 'light').lower()}]").wait_for(
             state="attached"

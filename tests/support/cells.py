@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from nbloader.delivery import adapting
-from nbloader.notebook.autowrap import Watcher
+from nbloader.notebook.autowrap import KernelWatcher
 
 _COMPILER = CachingCompiler()
 
@@ -24,6 +24,7 @@ def samples(form, count=6):
         values = {
             "image": torch.full((3, 2, 2), float(number)),
             "mask": torch.full((1, 2, 2), -float(number)),
+            "views": [torch.full((3, 2, 2), float(number))] * 2,
             "label": number % 2,
             "index": number,
             "key": f"{number}.jpg",
@@ -49,7 +50,7 @@ class Logger:
 
 @contextlib.contextmanager
 def watching(autowrap=True, **options):
-    adapting.watcher = watcher = Watcher(SimpleNamespace(compile=_COMPILER))
+    adapting.watcher = watcher = KernelWatcher(SimpleNamespace(compile=_COMPILER))
     try:
         if autowrap:
             watcher.turn_on(**options)

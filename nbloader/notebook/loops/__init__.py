@@ -1,1 +1,1 @@
-"""Reads what a loop needs of its batches. Source is only read: nothing in it is run or rewritten."""
+"""Reads what a loop does with its batches. Source is only read: nothing in it is run or rewritten."""

@@ -11,15 +11,14 @@ from types import CodeType, FrameType
 
 from nbloader.delivery.adapting import LoopUsage
 from nbloader.notebook.loops import syntax
-from nbloader.notebook.loops.feeders import Feeder
-from nbloader.notebook.loops.reading import Relay, read_loop
+from nbloader.notebook.loops.reading import BatchOrigin, PassThrough, read_loop
 from nbloader.notebook.loops.values import Names, codes_in
 
 _TAKING_AN_ITEM = ("FOR_ITER", "SEND", "YIELD_FROM")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[LoopUsage, FrameType] | None:
+def consuming_loop(caller: FrameType, origin: BatchOrigin) -> tuple[LoopUsage, FrameType] | None:
     """Follows a batch from the frame that called `next()`, up through the generators that pass it on."""
     for frame in _stack(caller):
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
@@ -27,10 +26,10 @@ def consuming_loop(caller: FrameType, feeder: Feeder) -> tuple[LoopUsage, FrameT
             continue
         if _running_instruction(frame) not in _TAKING_AN_ITEM:
             return None
-        reading = read_loop(source_of(frame), frame.f_lineno, names_in(frame), feeder)
-        if not (isinstance(reading, Relay) and is_generator):
+        reading = read_loop(source_of(frame), frame.f_lineno, names_in(frame), origin)
+        if not (isinstance(reading, PassThrough) and is_generator):
             return (reading, frame) if isinstance(reading, LoopUsage) else None
-        feeder = Feeder(code=frame.f_code, path=reading.path)
+        origin = BatchOrigin(generator=frame, path=reading.path)
     return None
 
 
@@ -44,7 +43,7 @@ def _running_instruction(frame: FrameType) -> str:
 
 
 def catches_failure(loop: FrameType) -> bool:
-    """Whether any code from the loop up to its cell would go on after the loop failed."""
+    """Tells whether any code from the loop up to its cell would go on after the loop failed."""
     for frame in _stack(loop):
         if syntax.catches_failure(source_of(frame), frame.f_lineno):
             return True
@@ -66,7 +65,7 @@ def names_in(frame: FrameType) -> Names:
 
 
 def source_of(frame: FrameType) -> str:
-    """Empty where there is none, or where the file has been edited since it was imported."""
+    """Returns the frame's source, or nothing where it has none or has been edited since it was imported."""
     code = frame.f_code
     if code.co_filename.startswith("<timed "):  # %%time keeps its source nowhere but in its own frame
         timers = (each for each in _stack(frame) if package_of(each) == "IPython")

@@ -1,4 +1,4 @@
-"""Finding loops in source, and the parts of a loop's body that are certain to run."""
+"""Finds loops in source, and the parts of a loop's body that are certain to run."""
 
 import ast
 import functools
@@ -11,6 +11,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Tree:
+    """A syntax tree in which each node knows its parent."""
+
     def __init__(self, module: ast.Module) -> None:
         self.nodes = list(ast.walk(module))
         self.parent = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
@@ -26,7 +28,7 @@ class Tree:
 
 @functools.lru_cache(maxsize=32)
 def parse(source: str) -> Tree:
-    """Source that does not parse has no loops."""
+    """Returns the tree of the source, which is empty where that does not parse."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user saw them when it was compiled
@@ -59,7 +61,7 @@ def spans(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr, line: int) -> b
 
 
 def _steps(statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
-    """Statements in the order in which they run, with `with` blocks opened up."""
+    """Yields statements in the order in which they run, with `with` blocks opened up."""
     for statement in statements:
         if isinstance(statement, ast.With) and not _swallows_errors(statement):
             yield from statement.items
@@ -69,7 +71,7 @@ def _steps(statements: Iterable[ast.stmt]) -> Iterator[ast.AST]:
 
 
 def certain_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The parts of a step that are evaluated whenever the step is."""
+    """Yields the parts of a step that are evaluated whenever the step is."""
     yield node
     match node:
         case ast.If(test=first) | ast.While(test=first) | ast.IfExp(test=first) | ast.For(iter=first):
@@ -93,7 +95,7 @@ def certain_nodes(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def loads(name: str, nodes: Iterable[ast.AST]) -> list[ast.Name]:
-    """Every place that may read a variable. `x += 1` reads it too."""
+    """Returns every place that may read a variable. `x += 1` reads it too."""
     found = []
     for node in (each for top in nodes for each in ast.walk(top)):
         match node:
@@ -105,7 +107,7 @@ def loads(name: str, nodes: Iterable[ast.AST]) -> list[ast.Name]:
 
 
 def binds(name: str, top: ast.AST) -> bool:
-    """Whether anything here may assign or delete a variable."""
+    """Tells whether anything here may assign or delete a variable."""
     for node in ast.walk(top):
         if isinstance(node, ast.Name):
             if node.id == name and not isinstance(node.ctx, ast.Load):
@@ -116,7 +118,7 @@ def binds(name: str, top: ast.AST) -> bool:
 
 
 def may_leave(step: ast.AST, in_inner_loop: bool = False) -> bool:
-    """Whether the rest of the loop's body might not run after this step."""
+    """Tells whether the rest of the loop's body might not run after this step."""
     if isinstance(step, ast.Return | ast.Raise | ast.Yield | ast.YieldFrom | ast.Await):
         return True
     if isinstance(step, ast.Break | ast.Continue):
@@ -129,7 +131,7 @@ def may_leave(step: ast.AST, in_inner_loop: bool = False) -> bool:
 
 
 def catches_failure(source: str, line: int) -> bool:
-    """Whether the code would go on after a batch of the wrong form failed at this line."""
+    """Tells whether the code would go on after a batch of the wrong form failed at this line."""
     tree = parse(source)
     statements = [node for node in tree.nodes if isinstance(node, ast.stmt) and spans(node, node, line)]
     for node in reversed(statements):  # from the innermost out to the function that runs

@@ -1,4 +1,4 @@
-"""The values of simple expressions, found without running any of the user's code."""
+"""Finds the values of simple expressions without running any of the user's code."""
 
 import ast
 import dis
@@ -14,7 +14,7 @@ UNKNOWN = object()
 
 
 def value_of(node: ast.AST, names: Names) -> Any:
-    """Of a constant, a name, an attribute or an item of a plain container. A method is its function."""
+    """Returns the value of a constant, name, attribute or plain item. For a method it is the function."""
     match node:
         case ast.Constant():
             return node.value
@@ -50,7 +50,7 @@ def codes_in(code: CodeType) -> list[CodeType]:
 
 
 def globals_reached(nodes: list[ast.AST], names: Names) -> set[str]:
-    """The global variables that the notebook's own functions use, of those that this code calls."""
+    """Returns the global variables used by those of the notebook's functions that this code calls."""
     calls = [node.func for top in nodes for node in ast.walk(top) if isinstance(node, ast.Call)]
     waiting, seen, reached = [value_of(call, names) for call in calls], set(), set()
     while waiting:

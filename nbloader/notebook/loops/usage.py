@@ -1,48 +1,63 @@
-"""What a loop's body does with its variables."""
+"""Reads what a loop's body does with its variables, and whether other code can see them."""
 
 import ast
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbloader.delivery.adapting import LoopUsage
-from nbloader.notebook.loops.syntax import LoopSyntax, Tree, binds, certain_nodes, loads, may_leave
-from nbloader.notebook.loops.values import Names, device_named, value_of
-from nbloader.notebook.loops.variables import is_out_of_sight, is_read_elsewhere
+from nbloader.notebook.loops.syntax import (
+    Comprehension,
+    Function,
+    LoopSyntax,
+    Tree,
+    binds,
+    certain_nodes,
+    loads,
+    may_leave,
+)
+from nbloader.notebook.loops.values import Names, device_named, globals_reached, value_of
 
 _SAME_ON_ANY_DEVICE = {"shape", "size", "ndim", "dim", "dtype", "numel"}
+_READ_VARIABLES_BY_NAME = {"eval", "exec", "globals", "locals", "vars", "get_ipython"}
+DICT_METHODS = ("items", "keys", "values", "get")
 _COMPARISONS = {ast.Eq: operator.eq, ast.GtE: operator.ge, ast.Gt: operator.gt}
 
 
 @dataclass(frozen=True)
-class Body:
+class LoopBody:
+    """The body of one loop, with the source around it and the values of its names."""
+
     loop: LoopSyntax
     tree: Tree
     names: Names
 
-    def need_of(self, target: ast.expr, steps: list[ast.AST]) -> LoopUsage:
-        """What these steps need of the value that was just assigned to the target."""
+    def usage_of(self, target: ast.expr, steps: list[ast.AST]) -> LoopUsage:
+        """Returns what these steps do with the value that was just assigned to the target."""
         if isinstance(target, ast.Tuple | ast.List):
             if any(isinstance(each, ast.Starred) for each in target.elts):
                 return LoopUsage()
             return LoopUsage(
-                unpacks=True, parts={i: self.need_of(each, steps) for i, each in enumerate(target.elts)}
+                unpacks=True, parts={i: self.usage_of(each, steps) for i, each in enumerate(target.elts)}
             )
-        if not isinstance(target, ast.Name) or is_out_of_sight(target.id, self.loop, self.tree, self.names):
+        if not isinstance(target, ast.Name) or is_seen_by_other_code(
+            target.id, self.loop, self.tree, self.names
+        ):
             return LoopUsage()
         name = target.id
         replaced_at = next((i for i, step in enumerate(steps) if _replaces(name, step)), len(steps))
         living = steps[: replaced_at + 1]
         reads = loads(name, living)
         elsewhere = is_read_elsewhere(name, self.loop, self.tree)
-        need = LoopUsage(self._attributes(name, steps, elsewhere), used=bool(reads) or elsewhere)
+        usage = LoopUsage(self._attributes(name, steps, elsewhere), used=bool(reads) or elsewhere)
         stays = replaced_at == len(steps) or any(map(may_leave, living))
         if elsewhere and stays:
-            return need
-        return replace(need, device=self._device(reads, living), parts=self._parts(reads, living, steps))
+            return usage
+        return replace(usage, device=self._device(reads, living), parts=self._parts(reads, living, steps))
 
     def _attributes(self, name: str, steps: list[ast.AST], elsewhere: bool) -> frozenset[str]:
-        """The attributes that are looked up on the value whatever happens, before it is replaced."""
+        """Returns the attributes that are certain to be looked up on the value, before it is replaced."""
         if any(self._takes_apart(read) for read in loads(name, steps)):
             return frozenset()
         # Where nothing else can see the value, an exit before its first use hides no failure and no change.
@@ -68,16 +83,18 @@ class Body:
         )
 
     def _takes_apart(self, read: ast.Name) -> bool:
-        """Whether this use shows that the loop takes the value for a whole batch, not for its images."""
+        """Tells whether this use takes the value for a whole batch, and not for its images."""
         match self.tree.parent[read]:
             case ast.Assign(targets=[ast.Tuple() | ast.List(), *_]) | ast.Starred() | ast.keyword(arg=None):
                 return True
             case ast.Subscript(slice=ast.Constant(value=key)):
                 return isinstance(key, str) or key == 1
+            case ast.Attribute(attr=method):  # a tensor has `values` too
+                return method in DICT_METHODS
         return False
 
     def _waits(self, step: ast.AST) -> bool:
-        """Whether this is a limit such as `if i == 10: break`, which lets the first batch through."""
+        """Tells whether this is a limit such as `if i == 10: break`, which lets the first batch through."""
         match self.loop.iterable, self.loop.target, step:
             case (
                 ast.Call(func=callee, args=[_], keywords=[]),
@@ -94,7 +111,7 @@ class Body:
         return False
 
     def _device(self, reads: list[Any], steps: list[ast.AST]) -> str | None:
-        """Where the value is sent, if that is certain and nothing else is done with the host's copy."""
+        """Returns where the value is sent, if that is certain and nothing else uses the host's copy."""
         uses = [read for read in reads if not self._reads_shape(read)]
         if len(uses) != 1:
             return None
@@ -120,11 +137,11 @@ class Body:
     def _parts(
         self, reads: list[ast.Name], living: list[ast.AST], steps: list[ast.AST]
     ) -> dict[Any, LoopUsage]:
-        """The needs of a value that is only taken apart: `x, y = batch`, or `batch[0]` and `batch["x"]`."""
+        """Returns the usage of each part of a value that is only unpacked, or indexed by constants."""
         users = [self.tree.parent[read] for read in reads]
         match users:
             case [ast.Assign(targets=[ast.Tuple() | ast.List() as target]) as step] if step in steps:
-                return dict(self.need_of(target, steps[steps.index(step) + 1 :]).parts)
+                return dict(self.usage_of(target, steps[steps.index(step) + 1 :]).parts)
         by_key: dict[Any, list[ast.AST]] = {}
         for user in users:
             if not (
@@ -135,7 +152,7 @@ class Body:
         return {key: LoopUsage(used=True, device=self._device(each, living)) for key, each in by_key.items()}
 
     def _changes(self, expression: ast.expr) -> bool:
-        """Whether the loop may give an expression another value than it had before the first batch."""
+        """Tells whether the loop may give an expression another value than it had before the first batch."""
         named = [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
         return any(self._assigns(name) or binds(name, self.loop.target) for name in named)
 
@@ -149,3 +166,60 @@ def _replaces(name: str, step: ast.AST) -> bool:
 
 def _is_load(node: ast.Attribute | ast.Subscript) -> bool:
     return isinstance(node.ctx, ast.Load)
+
+
+# Whether a loop's variable can be seen from outside the loop's own body
+
+
+def is_seen_by_other_code(name: str, loop: LoopSyntax, tree: Tree, names: Names) -> bool:
+    """Tells whether code outside the loop's body might read or assign the variable while the body runs."""
+    if any(loads(each, loop.body) for each in _READ_VARIABLES_BY_NAME):
+        return True
+    if isinstance(loop.node, Comprehension):
+        return False
+    scope = tree.scope_of(loop.node)
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Global | ast.Nonlocal) and name in node.names:
+            return True
+    return isinstance(scope, ast.Module) and name in globals_reached(loop.body, names)
+
+
+def is_read_elsewhere(name: str, loop: LoopSyntax, tree: Tree) -> bool:
+    """Tells whether the function or cell may read what the loop left in the variable."""
+    if isinstance(loop.node, Comprehension):
+        return False
+    scope = tree.scope_of(loop.node)
+    enclosing = [node for node in tree.ancestors(loop.node) if isinstance(node, ast.For | ast.While)]
+    since = min(node.lineno for node in [loop.node, *enclosing])
+    for load in loads(name, [scope]):
+        around = list(_up_to(scope, load, tree))
+        if not any(_has_its_own(name, node, child, loop) for node, child in around):
+            runs_later = any(isinstance(node, Function) for node, _ in around)
+            if runs_later or load.lineno >= since:
+                return True
+    return False
+
+
+def _up_to(scope: ast.AST, node: ast.AST, tree: Tree) -> Iterator[tuple[ast.AST, ast.AST]]:
+    while (parent := tree.parent[node]) is not scope:
+        yield parent, node
+        node = parent
+
+
+def _has_its_own(name: str, node: ast.AST, child: ast.AST, loop: LoopSyntax) -> bool:
+    """Whether, in this child of the node, the name has been given a value afresh."""
+    if isinstance(node, ast.For):
+        return child in node.body and (
+            node is loop.node or (binds(name, node.target) and not _holds(node, loop))
+        )
+    if isinstance(node, Comprehension):
+        first = node.generators[0]
+        return child is not first and any(binds(name, each.target) for each in node.generators)
+    if isinstance(node, Function):
+        parameters = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+        return child is not node.args and (name in parameters or binds(name, node))
+    return False
+
+
+def _holds(node: ast.AST, loop: LoopSyntax) -> bool:
+    return any(each is loop.node for each in ast.walk(node))
