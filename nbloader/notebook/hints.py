@@ -194,7 +194,7 @@ def _wants_tensor(site: _Site, error: BaseException, trail: Trail) -> str | None
     """Explains a tensor's method, or a call, on a whole batch, on a list of images or on file names."""
     if isinstance(error, AttributeError):
         culprits = [error.obj] if hasattr(torch.Tensor, error.name or "") else []
-    elif isinstance(error, TypeError) and _WRONG_TYPE.search(str(error)):
+    elif isinstance(error, TypeError) and _WRONG_TYPE.search(str(error)) and "indices" not in str(error):
         culprits = [value for frame, line in trail for value in _values_on(frame, line)]
     else:
         return None

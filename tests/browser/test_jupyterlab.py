@@ -60,7 +60,7 @@ def test_browse_build_tune_apply_and_train(lab, pets_in_s3):
     expect(builder.locator(".nbl-found img")).to_have_count(8)
 
     studio = lab.run("%augment loader").locator(".nbl")
-    picture, apply = studio.locator("img"), studio.get_by_role("button", name="Apply")
+    picture, apply = studio.locator("img:visible").first, studio.get_by_role("button", name="Apply")
     expect(picture).to_be_visible()
     expect(apply).to_be_disabled()
     studio.locator(".nbl-steps > .widget-dropdown select").select_option(label="Grey")
@@ -140,7 +140,7 @@ def test_both_fit_a_narrow_pane_in_the_dark_and_names_stay_text(lab, tmp_path):
     builder.get_by_role("button", name="Browse").click()
     expect(builder.locator("option", has_text=name)).to_have_count(1)
     studio = lab.run("%augment odd").locator(".nbl")
-    expect(studio.locator("img")).to_be_visible()
+    expect(studio.locator("img:visible").first).to_be_visible()
     lab.set_theme("dark")
     lab.page.set_viewport_size({"width": 860, "height": 1300})
     for widget in (builder, studio):
@@ -156,7 +156,7 @@ def test_both_fit_a_narrow_pane_in_the_dark_and_names_stay_text(lab, tmp_path):
 def test_a_saved_notebook_keeps_the_card_the_preview_and_the_line(lab, pets):
     lab.page.set_viewport_size({"width": 1500, "height": 1300})
     lab.open("saved.ipynb")
-    lab.run("%load_ext nbloader")
+    lab.run("import nbloader\n%load_ext nbloader")
     cell = lab.run(f"%load_dataset {pets} --ui")
     type_in(cell, "Batch size", "7")
     press(cell, "Build")
@@ -164,7 +164,7 @@ def test_a_saved_notebook_keeps_the_card_the_preview_and_the_line(lab, pets):
     still = cell.locator(".nbl-still")
     expect(still).to_contain_text("--batch-size 7")
     expect(still).to_be_hidden()
-    slow = "import time\nfrom nbloader.progress import progress\nwith progress('Slow') as step: time.sleep(1.1); step(1)"
+    slow = "import time\nwith nbloader.progress.progress('Slow') as step: time.sleep(1.1); step(1)"
     lab.run(f"{slow}\n%check_dataset loader\nprint('#' + 'checked')")
 
     lab.reopen(holding="#checked")

@@ -13,7 +13,7 @@ from nbloader.notebook.magic import source_of
 from nbloader.notebook.widgets import parts
 from nbloader.notebook.widgets.builder.browser import BUCKETS, Browser
 from nbloader.notebook.widgets.builder.controls import QUOTES_AND_EXPANSIONS, Controls, field, text_for, watch
-from nbloader.notebook.widgets.builder.trial import Trial, TrialRequest, TrialResult
+from nbloader.notebook.widgets.builder.preflight import Preflight, PreflightRequest, PreflightResult
 from nbloader.notebook.widgets.panel import Panel
 from nbloader.options.serialize import Namespace, holds_sources, source_words, to_code, to_magic
 from nbloader.options.spec import OPTIONS, LoaderSpec
@@ -36,8 +36,8 @@ class Builder(Panel):
     ) -> None:
         super().__init__(shell, name)
         self._home = home
-        self._trial = Trial(shell.user_ns)
-        self._shown: TrialResult | None = None
+        self._preflight = Preflight(shell.user_ns)
+        self._shown: PreflightResult | None = None
         self._entered: list[str] = []  # the fields entered since the form last worked
         self.runner.on_failure = self._note_failure
         self.status.scrolls_to_errors = True
@@ -86,7 +86,7 @@ class Builder(Panel):
     def _has_source(self) -> bool:
         return self.source.value.strip().lower() not in ("", BUCKETS)
 
-    def _read(self) -> TrialRequest:
+    def _read(self) -> PreflightRequest:
         """Returns what the form holds. Where that cannot be read, it marks the field and raises."""
         namespace, name, reading = self.shell.user_ns, self.name.value.strip(), "name"
         try:
@@ -95,7 +95,7 @@ class Builder(Panel):
             source = self._source() if self._has_source else _NO_SOURCE_YET
             reading = ""
             options, bare_words = self.controls.read(namespace)
-            return TrialRequest(LoaderSpec.of(source, options), name, bare_words)
+            return PreflightRequest(LoaderSpec.of(source, options), name, bare_words)
         except Exception:
             faulty = reading or self.controls.unreadable
             self._mark([faulty] if faulty else self._entered)
@@ -118,7 +118,7 @@ class Builder(Panel):
     def _take_entry(self, name: str) -> None:
         self._entered.append(name)
         if name == "source":
-            self._trial = Trial(self.shell.user_ns)
+            self._preflight = Preflight(self.shell.user_ns)
             self.found.add_class("nbl-stale")
         self._try()
         if self.browser.is_open and name == "source":
@@ -127,7 +127,7 @@ class Builder(Panel):
             self.browser.go(self.browser.place.root)
 
     def _reload(self) -> None:
-        self._trial = Trial(self.shell.user_ns)
+        self._preflight = Preflight(self.shell.user_ns)
         self._try(lists_again=True)
         if self.browser.is_open:
             self.browser.go(self.browser.place.root)
@@ -172,22 +172,25 @@ class Builder(Panel):
         self.runner.abandon()
         self.status.clear()
         self.outcome.value = ""
-        request, trial = replace(self._read(), is_build=is_build, lists_again=lists_again), self._trial
+        request, preflight = (
+            replace(self._read(), is_build=is_build, lists_again=lists_again),
+            self._preflight,
+        )
         self._mark(())
         self._write_lines(self._settled(request), request.name, bool(self._shown and self._shown.has_splits))
         if self._has_source:
-            self.runner.start("Listing", lambda job: trial.run(request, job), self._show)
+            self.runner.start("Listing", lambda job: preflight.run(request, job), self._show)
         else:
             parts.show(self.found, when=False)
 
-    def _settled(self, request: TrialRequest) -> LoaderSpec:
-        """Returns the spec with each bare word read as the latest trial read it."""
+    def _settled(self, request: PreflightRequest) -> LoaderSpec:
+        """Returns the spec with each bare word read as the latest preflight read it."""
         shown, words = self._shown, dict(request.bare_words)
         if shown and shown.request.bare_words == words and shown.spec.source == request.spec.source:
             return request.spec.replace(**{option: getattr(shown.spec, option) for option in words})
         return request.spec
 
-    def _show(self, result: TrialResult) -> None:
+    def _show(self, result: PreflightResult) -> None:
         self._shown, self._entered, name = result, [], result.request.name
         self.card.value = result.card._repr_html_()
         self.picture.value = result.preview._repr_html_()

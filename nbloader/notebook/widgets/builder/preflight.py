@@ -32,7 +32,7 @@ Reads = dict[tuple[str, ObjectRef], Future[bytes]]
 
 
 @dataclass(frozen=True)
-class TrialRequest:
+class PreflightRequest:
     """What the form holds, and what is wanted of it."""
 
     spec: LoaderSpec
@@ -43,10 +43,10 @@ class TrialRequest:
 
 
 @dataclass(frozen=True)
-class TrialResult:
+class PreflightResult:
     """What a source and its options gave."""
 
-    request: TrialRequest
+    request: PreflightRequest
     spec: LoaderSpec  # with its bare words settled
     has_splits: bool
     card: Card
@@ -64,7 +64,7 @@ class _Finding:
     time: float
 
 
-class Trial:
+class Preflight:
     """Keeps the samples that it last found and the images that it fetched."""
 
     def __init__(self, namespace: Namespace) -> None:
@@ -72,7 +72,7 @@ class Trial:
         self._finding: _Finding | None = None
         self._reads: Reads = {}
 
-    def run(self, request: TrialRequest, job: Job) -> TrialResult:
+    def run(self, request: PreflightRequest, job: Job) -> PreflightResult:
         check_options(request.spec)
         finding = self._find(request, job)
         settled = {option: getattr(finding.spec, option) for option in request.bare_words}
@@ -96,9 +96,9 @@ class Trial:
         finally:
             for loader in tried.values():
                 loader.close()
-        return TrialResult(request, spec, len(tried) > 1, card, picture, loaders)
+        return PreflightResult(request, spec, len(tried) > 1, card, picture, loaders)
 
-    def _find(self, request: TrialRequest, job: Job) -> _Finding:
+    def _find(self, request: PreflightRequest, job: Job) -> _Finding:
         spec, last = request.spec, self._finding
         deciding = [name for name, option in OPTIONS.items() if option.group not in _AFTER_FINDING]
         settings = [getattr(spec, name) for name in ("source", "fields", *deciding)]
