@@ -1,4 +1,4 @@
-"""`%augment`."""
+"""`%augment` opens the augmentation studio."""
 
 from nbloader.notebook.magic import Call, magic
 

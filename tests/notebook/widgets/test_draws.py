@@ -3,14 +3,14 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from nbloader.notebook.widgets.studio.catalogue import KINDS
+from nbloader.notebook.widgets.studio.catalogue import STEP_TYPES
 from nbloader.notebook.widgets.studio.draws import SteadyDraws, is_contained
 
 
 def steps_of(library):
     sized = {name: {"size": 24} for name in ("RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize")}
     return [
-        *(getattr(library, name)(**kind.first, **sized.get(name, {})) for name, kind in KINDS.items()),
+        *(getattr(library, name)(**kind.first, **sized.get(name, {})) for name, kind in STEP_TYPES.items()),
         library.RandomErasing(1, value="random"),
         library.RandomApply([library.AutoAugment(), library.RandomInvert(), library.RandomEqualize()]),
         library.RandomApply([library.RandomPosterize(3), library.RandomAdjustSharpness(2)]),

@@ -10,8 +10,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import nbloader
-from nbloader.notebook.widgets.studio.catalogue import KINDS
-from nbloader.notebook.widgets.studio.easel import VARIANTS, seed_of
+from nbloader.notebook.widgets.studio.catalogue import STEP_TYPES
+from nbloader.notebook.widgets.studio.renderer import VARIANTS, seed_of
 from nbloader.options.spec import PRESETS
 from tests.support.images import textured, write_classes, write_files
 from tests.support.widgets import add, press, row_of, slide, text_of
@@ -19,7 +19,9 @@ from tests.support.widgets import add, press, row_of, slide, text_of
 
 def augmented(studio):
     assert studio.status.error is None
-    return np.array([tile.image for at, tile in enumerate(studio.painting.tiles) if at % (1 + VARIANTS)], int)
+    return np.array(
+        [tile.image for at, tile in enumerate(studio.rendering.tiles) if at % (1 + VARIANTS)], int
+    )
 
 
 def labels_of(studio):
@@ -35,7 +37,7 @@ def loader(pets):
 def test_it_opens_on_a_presets_own_steps(studio_on, pets, preset):
     loader = nbloader.load(pets, transform=preset, size=32)
     studio = studio_on(loader)
-    assert repr(studio.subject.composed(studio.step_list.steps)) == repr(loader.dataset.transform)
+    assert repr(studio.adapter.composed(studio.step_list.steps)) == repr(loader.dataset.transform)
     assert len(augmented(studio)) == 16
     assert studio.apply.disabled and studio.reset.disabled
 
@@ -47,7 +49,7 @@ def test_the_grid_holds_what_training_makes(studio_on, pets):
         dataset.pipeline.make_one(next(dataset.pipeline.fetched([row])), seed_of(row, 0, variant)).fields[
             "image"
         ]
-        for row in studio.painting.rows
+        for row in studio.rendering.rows
         for variant in range(VARIANTS)
     ]
     assert np.array_equal(augmented(studio), (torch.stack(made) * 255).round().permute(0, 2, 3, 1))
@@ -68,20 +70,20 @@ def test_the_loader_changes_on_apply_and_goes_back_on_reset(studio_on, loader):
     assert augmented(studio).shape[1:3] == (32, 32)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", STEP_TYPES)
 def test_each_step_draws_at_both_ends_of_every_slider(studio_on, loader, name):
     studio = studio_on(loader)
     studio.step_list.set(studio.step_list.steps[2:])
     state = torch.get_rng_state()
     add(studio, name)
-    for knob, slider in row_of(studio, KINDS[name].label).sliders.items():
+    for spec, slider in row_of(studio, STEP_TYPES[name].label).sliders.items():
         first = slider.value
-        is_pair, most = isinstance(first, tuple), 48 if knob.argument == "size" else slider.max
+        is_pair, most = isinstance(first, tuple), 48 if spec.argument == "size" else slider.max
         for end in (slider.min, most):
             slider.value = (end, end) if is_pair else end
             studio.runner.wait()
-            assert studio.status.error is None, (knob.label, end)
-        slider.value = 32 if knob.argument == "size" else first
+            assert studio.status.error is None, (spec.label, end)
+        slider.value = 32 if spec.argument == "size" else first
     studio.runner.wait()
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -102,7 +104,7 @@ def test_a_small_move_of_a_slider_is_a_small_change(studio_on, pets, exact, name
     studio = studio_on(nbloader.load(pets, size=128, exact=exact))
     add(studio, name)
     before = augmented(studio)
-    slide(studio, KINDS[name].label, label, position)
+    slide(studio, STEP_TYPES[name].label, label, position)
     moved = abs(augmented(studio) - before).mean()
     press(studio, studio.new_draws)
     assert moved < abs(augmented(studio) - before).mean() / 8
@@ -154,13 +156,13 @@ def test_unknown_steps_stay_and_settings_without_a_slider_are_kept(studio_on, pe
 
 def test_new_images_and_the_class_filter_keep_to_the_loaders_rows(studio_on, loader):
     studio = studio_on(DataLoader(Subset(loader.dataset, range(4, 28))))
-    first = studio.painting.rows
+    first = studio.rendering.rows
     press(studio, studio.new_images)
-    assert not set(first) & set(studio.painting.rows) and set(first) <= set(range(4, 28))
+    assert not set(first) & set(studio.rendering.rows) and set(first) <= set(range(4, 28))
     studio.only_class.label = "bird"
     studio.runner.wait()
-    assert studio.painting.rows == [4, 5, 6]
-    assert {tile.title for tile in studio.painting.tiles} == {"original: bird", ""}
+    assert studio.rendering.rows == [4, 5, 6]
+    assert {tile.title for tile in studio.rendering.tiles} == {"original: bird", ""}
 
 
 def test_one_image_after_each_step_ends_in_the_grids_tile(studio_on, loader):
@@ -169,9 +171,9 @@ def test_one_image_after_each_step_ends_in_the_grids_tile(studio_on, loader):
     tile = augmented(studio)[VARIANTS]
     studio.view.label = "Image 2, step by step"
     studio.runner.wait()
-    titles = [tile.title for tile in studio.painting.tiles]
+    titles = [tile.title for tile in studio.rendering.tiles]
     assert titles[1:] == [f"{place + 1}. {label}" for place, label in enumerate(labels_of(studio))]
-    assert np.array_equal(studio.painting.tiles[-1].image, tile)
+    assert np.array_equal(studio.rendering.tiles[-1].image, tile)
 
 
 def test_the_histogram_is_of_what_the_model_gets(studio_on, tmp_path):
@@ -196,7 +198,7 @@ def test_boxes_follow_the_steps_and_carry_their_class_names(studio_on, tmp_path)
         studio = studio_on(nbloader.load(write_files(tmp_path / name, files), labels="b.json"))
         assert [label for label, _ in studio.only_class.options] == ["All classes", name]
         slide(studio, "Horizontal flip", "chance", 1)
-        return [tile.image for tile in studio.painting.tiles]
+        return [tile.image for tile in studio.rendering.tiles]
 
     original, flipped, *_ = tiles("cat")
     middle = original.shape[1] // 2
@@ -205,9 +207,9 @@ def test_boxes_follow_the_steps_and_carry_their_class_names(studio_on, tmp_path)
     assert not np.array_equal(tiles("act")[1], flipped)  # the same letters, and so the same colour
 
 
-def test_a_failing_step_is_named_and_cannot_be_applied(studio_on, loader):
-    studio = studio_on(loader)
-    add(studio, "RandomCrop")
+def test_a_failing_step_is_named_and_cannot_be_applied(studio_on, pets):
+    steps = [v2.RandomResizedCrop(32), v2.RandomHorizontalFlip(), v2.RandomCrop(32)]
+    studio = studio_on(nbloader.load(pets, transform=v2.Compose(steps)))
     slide(studio, "Random crop", "size", 100)
     assert re.search("Step 3 .* RandomCrop.*Resize first", text_of(studio.status.box))
     assert studio.apply.disabled
@@ -236,7 +238,7 @@ def test_the_last_of_many_quick_changes_is_the_one_shown(studio_on, pets):
     studio = studio_on(nbloader.load(pets, transform=[v2.CenterCrop(8)]))
     (slider,) = row_of(studio, "Centre crop").sliders.values()
     sizes = []
-    studio.picture.observe(lambda _: sizes.append(studio.painting.size[0]), "value")
+    studio.picture.observe(lambda _: sizes.append(studio.rendering.size[0]), "value")
     for size in range(9, 61):
         slider.value = size
     studio.runner.wait()

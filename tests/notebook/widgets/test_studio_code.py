@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import nbloader
-from nbloader.notebook.widgets.studio.catalogue import KINDS
+from nbloader.notebook.widgets.studio.catalogue import STEP_TYPES
 from nbloader.options.spec import PRESETS
 from tests.support.widgets import add, press, row_of, slide, text_of
 
@@ -38,7 +38,7 @@ def test_a_preset(studio_on, pets, preset):
 def test_every_step_with_every_slider_moved(studio_on, pets):
     loader = nbloader.load(pets, transform="none", exact=True)
     studio = studio_on(loader)
-    for name, kind in KINDS.items():
+    for name, kind in STEP_TYPES.items():
         add(studio, name)
         for slider in row_of(studio, kind.label).sliders.values():
             low, *high = np.ravel(slider.value).tolist()
@@ -95,20 +95,17 @@ def test_code_that_is_run_after_apply_never_takes_the_wrong_step(studio_on, shel
     studio = studio_on(shell.user_ns["loader"])
     add(studio, "CenterCrop")
     press(studio, studio.apply)
-    if is_in_a_variable:
+    for _ in range(2):
         exec(text_of(studio.code), shell.user_ns)
         assert shell.user_ns["loader"].transform.transforms[2] is first.transforms[1]
-        assert shell.user_ns["transform"] is first
-    else:
-        with pytest.raises(AssertionError, match="Reset first"):
-            exec(text_of(studio.code), shell.user_ns)
+    assert shell.user_ns.get("transform", first) is first
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_series_of_edits(studio_on, pets, seed):
     loader, choices = nbloader.load(pets, size=32, exact=True), random.Random(seed)
     studio = studio_on(loader)
-    for name in choices.sample(list(KINDS), 7):
+    for name in choices.sample(list(STEP_TYPES), 7):
         studio.step_list.menu.value = name
         row = choices.choice(list(studio.step_list.rows.values()))
         choices.choice([row.up, row.up, row.down, row.remove]).click()

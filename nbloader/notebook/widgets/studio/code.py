@@ -1,4 +1,4 @@
-"""A transform as plain torchvision code."""
+"""Writes a transform as a cell of plain torchvision code."""
 
 import enum
 import inspect
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from nbloader.errors import OptionError
-from nbloader.notebook.widgets.studio.steps import Step, arguments_of, composed, torchvision_name
-from nbloader.notebook.widgets.studio.subject import Subject
+from nbloader.notebook.widgets.studio.catalogue import arguments_of, torchvision_name
 from nbloader.options.serialize import to_text
 from nbloader.options.spec import OPTIONS
 from nbloader.transforms.steps import flatten, name_of
@@ -23,51 +23,99 @@ _IMPORTS = {
     "torch": "import torch",
     "Image": "from PIL import Image",
     "transforms": "from torchvision import transforms",
+    "tv_tensors": "from torchvision import tv_tensors",
     "v2": "from torchvision.transforms import v2",
 }
-_BY_KEYWORD = """
-def {0}(image):
-    for step in steps:
-        if isinstance(step, {3}.Transform):
-            image = step({2}.fromarray(image) if isinstance(image, {1}.ndarray) else image)
-        else:
-            image = step(image={1}.array(image))["image"]
-    return {{"image": image}}
+_BY_KEYWORD = """\
+class ByKeyword(list):
+    def __call__(self, image):
+        for step in self:
+            if isinstance(step, v2.Transform):
+                image = step(Image.fromarray(image) if isinstance(image, np.ndarray) else image)
+                image = np.array(image) if isinstance(image, Image.Image) else image
+            else:
+                image = step(image=image)["image"]
+        return {"image": image}
 """
 
 
-class Unspeakable(Exception):
-    """A value that has no source code."""
+class NoSourceError(Exception):
+    """A value cannot be written as source code."""
 
 
-def code_for(steps: list[Step], subject: Subject) -> str:
-    """Code that builds the transform and gives it to the dataset.
+class OwnSteps(list[Any]):
+    """Lists the steps of the notebook's own transform that have no source code, such as lambdas.
 
-    The user's own steps are named by a variable that holds them, or by their place in the first transform.
+    The generated cell takes each from its place in that transform. Apply and the cell itself move the steps,
+    so both leave this list on the new transform, as `own_steps`, where a later run finds it.
     """
-    first, writer, checks, lines = subject.first_transform, _Writer(), [], []
-    transform, holder = composed(steps, like=[] if subject.is_by_keyword else first), _variable_for(first)
-    places = dict(_places(first, holder or subject.attribute))
+
+    places: list[str]  # such as ".transforms[2]"
+
+    @classmethod
+    def of(cls, transform: Any) -> "OwnSteps":
+        kept = getattr(transform, "own_steps", None)
+        if isinstance(kept, OwnSteps):
+            return kept
+        found = [(step, place) for step, place in _places(transform, "") if not source_of(step)]
+        own = cls(step for step, _ in found)
+        own.places = [place for _, place in found]
+        return own
+
+    def place_of(self, step: Any) -> int | None:
+        return next((at for at, own in enumerate(self) if own is step), None)
+
+
+def source_of(step: Any) -> str | None:
+    """Returns the call that builds a step, or None where that cannot be known."""
+    with suppress(NoSourceError):
+        return _SourceWriter().call(step)
+    return None
+
+
+def code_for(transform: Any, first: Any, attribute: str, variable: str) -> str:
+    """Returns a cell that builds the transform in a variable, and assigns it to the dataset's attribute.
+
+    `first` is the transform that the notebook itself gives the dataset, and that has the user's own steps.
+    """
+    writer, own, lines, needs_own = _SourceWriter(), OwnSteps.of(first), [], False
+    holder = None if hasattr(first, "own_steps") else _variable_for(first)
     for step in flatten(transform):
-        try:
+        if source_of(step):
             lines.append(f"    {writer.call(step)},")
-        except Unspeakable:
-            variable, place = _variable_for(step), places.get(id(step))
-            lines.append(f"    {variable}," if variable else f"    {place},  # {name_of(step)}")
-            if not (variable or holder):  # after Apply, another step may stand there
-                checks.append(f'assert type({place}).__name__ == "{type(step).__name__}", "Reset first"')
-    name = "new_augmentation" if holder == "augmentation" else "augmentation"
-    if subject.is_by_keyword:
-        body = ["steps = [", *lines, "]", _BY_KEYWORD.format(name, *map(writer.uses, ("np", "Image", "v2")))]
-    elif isinstance(transform, list):
-        body = [f"{name} = [", *lines, "]"]
+        elif (named := _variable_for(step)) and named != variable:
+            lines.append(f"    {named},")
+        elif holder and holder != variable:
+            lines.append(f"    {holder}{own.places[own.place_of(step) or 0]},  # {name_of(step)}")
+        else:
+            lines.append(f"    own_steps[{own.place_of(step)}],  # {name_of(step)}")
+            needs_own = True
+
+    before, after = [], [f"{attribute} = {variable}"]
+    if needs_own:
+        places = ", ".join(attribute + place for place in own.places)
+        names = ", ".join(f'"{type(step).__name__}"' for step in own)
+        before = [
+            f'own_steps = getattr({attribute}, "own_steps", None) or [{places}]',
+            f'assert [type(step).__name__ for step in own_steps] == [{names}], "Open the studio again"',
+        ]
+        after.insert(0, f"{variable}.own_steps = own_steps  # so that this cell can run again")
+    if type(transform).__name__ == "ByKeyword":
+        writer.modules |= {"np", "Image", "v2"}
+        before, opening, closing = [_BY_KEYWORD, *before], "ByKeyword([", "])"
+    elif not isinstance(transform, list):
+        opening, closing = f"{writer.uses('v2')}.Compose([", "])"
+    elif needs_own:
+        before, opening, closing = ["class Steps(list): ...", *before], "Steps([", "])"
     else:
-        body = [f"{name} = {writer.uses('v2')}.Compose([", *lines, "])"]
+        opening, closing = "[", "]"
     imports = [line for module, line in _IMPORTS.items() if module in writer.modules]
-    return "\n".join([*imports, "", *checks, *body, f"{subject.attribute} = {name}"]).strip()
+    return "\n".join([*imports, "", *before, f"{variable} = {opening}", *lines, closing, *after]).strip()
 
 
-class _Writer:
+class _SourceWriter:
+    """Writes steps and their arguments, and notes the modules that the text needs."""
+
     def __init__(self) -> None:
         self.modules: set[str] = set()
 
@@ -76,13 +124,15 @@ class _Writer:
         return module
 
     def call(self, step: Any) -> str:
+        if step is np.array:
+            return f"{self.uses('np')}.array"
         name = torchvision_name(step)
         try:
             arguments = arguments_of(step) if name else None
         except AttributeError:
             arguments = None
         if arguments is None:
-            raise Unspeakable
+            raise NoSourceError
         words = []
         for argument, parameter in inspect.signature(type(step)).parameters.items():
             value = arguments.get(argument)
@@ -100,6 +150,10 @@ class _Writer:
         if isinstance(value, list):
             items = ", ".join(map(self.value, value))
             return f"({items})" if len(value) > 1 and not callable(value[0]) else f"[{items}]"
+        if isinstance(value, dict):  # a fill or a dtype for each kind of field
+            return (
+                "{" + ", ".join(f"{self.value(key)}: {self.value(each)}" for key, each in value.items()) + "}"
+            )
         if isinstance(value, float):
             return repr(float(f"{value:.15g}") if len(f"{value:.15g}") < 12 else value)  # 1 - 0.7 is 0.3
         if value is None or isinstance(value, int | str):
@@ -108,28 +162,31 @@ class _Writer:
             return f"{self.uses('torch')}.{str(value).removeprefix('torch.')}"
         if isinstance(value, enum.Enum) and hasattr(v1, type(value).__name__):
             return f"{self.uses('v2')}.{type(value).__name__}.{value.name}"
+        if isinstance(value, type) and getattr(tv_tensors, value.__name__, None) is value:
+            return f"{self.uses('tv_tensors')}.{value.__name__}"
         return self.call(value)
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         if value.ndim > 1:
-            raise Unspeakable
+            raise NoSourceError
         return value.tolist()
     return list(value) if isinstance(value, tuple | torch.nn.ModuleList) else value
 
 
-def _places(transform: Any, expression: str) -> Iterator[tuple[int, str]]:
+def _places(transform: Any, expression: str) -> Iterator[tuple[Any, str]]:
     if type(transform) in (v1.Compose, v2.Compose):
         transform, expression = transform.transforms, f"{expression}.transforms"
     if isinstance(transform, list | tuple) or type(transform) is torch.nn.Sequential:
         for place, part in enumerate(transform):
             yield from _places(part, f"{expression}[{place}]")
-    else:
-        yield id(transform), expression
+    elif transform is not None:
+        yield transform, expression
 
 
 def _variable_for(value: Any) -> str | None:
     with suppress(OptionError):
-        return to_text(OPTIONS["transform"], value) if callable(value) or isinstance(value, list) else None
+        text = to_text(OPTIONS["transform"], value) if callable(value) or isinstance(value, list) else None
+        return None if text and text.startswith("[") else text
     return None

@@ -1,4 +1,4 @@
-"""Random draws for the grid that hold still while a slider moves, and leave the global generators alone.
+"""Makes the draws of unfused steps hold still while a slider moves, and spares the global generators.
 
 torchvision draws from torch's global generator. A function mode, which is its own thread's alone, hands each
 draw a private one. A draw is known by its line of code, so one that a setting skips shifts no other.
@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nbloader.notebook.widgets.studio.catalogue import KINDS
-from nbloader.notebook.widgets.studio.steps import torchvision_name
+from nbloader.notebook.widgets.studio.catalogue import STEP_TYPES, torchvision_name
 from nbloader.randomness import mix
 
 _DRAWING = {torch.rand, torch.randint, torch.randperm, torch.Tensor.uniform_, torch.Tensor.normal_}
 #: The steps that make no other kind of draw.
 _CONTAINED = {
-    *KINDS,
+    *STEP_TYPES,
     *("ToTensor", "PILToTensor", "ToImage", "ToPILImage", "ToPureTensor", "ToDtype", "ConvertImageDtype"),
     *(
         "Normalize",
@@ -36,12 +35,14 @@ _CONTAINED = {
 
 
 def is_contained(transform: Any) -> bool:
-    """Whether `SteadyDraws` serves all of this step's draws. Any other step needs the global generators."""
+    """Returns whether `SteadyDraws` serves all of a step's draws. Any other needs the global generators."""
     name = torchvision_name(transform)
     return all(map(is_contained, transform.transforms)) if name == "RandomApply" else name in _CONTAINED
 
 
 class SteadyDraws(TorchFunctionMode):
+    """Gives each of torchvision's draws on this thread a seed of its own."""
+
     def __init__(self) -> None:
         super().__init__()
         self._generator = torch.Generator()
@@ -66,7 +67,7 @@ class SteadyDraws(TorchFunctionMode):
         return func(*args, **kwargs | {"generator": self._generator})
 
     def _whole_numbers(self, *args: Any, size: Any = None, **kwargs: Any) -> torch.Tensor:
-        """torch's own take a remainder, which jumps about as the bound changes."""
+        """Replaces `torch.randint`, which takes a remainder and so jumps about as the bound changes."""
         *bounds, size = args if size is None else (*args, size)
         *_, low, high = 0, *bounds, *(kwargs[name] for name in ("low", "high") if name in kwargs)
         shares = torch.rand(size, dtype=torch.float64, generator=self._generator)

@@ -1,0 +1,120 @@
+"""Reads and draws the images of the page in view, and of the next one meanwhile."""
+
+import base64
+import io
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from nbloader.errors import DecodeError, NbloaderError
+from nbloader.machine import usable_cores
+from nbloader.notebook.widgets.gallery.samples import PAGE, SampleTable
+from nbloader.notebook.widgets.jobs import Job
+from nbloader.reports import tiles
+from nbloader.reports.gathering import original_tile
+from nbloader.reports.labelling import LegibleNames
+from nbloader.resources import POLL_SECONDS, shared_pool
+from nbloader.sample import Sample
+
+SIDE = 160
+_LEAST_SIDE, _MOST_SIDE = 480, 1600  # of an original
+_KEPT = 8 * PAGE
+
+
+class Thumbnail(NamedTuple):
+    """Holds an image as the page shows it, or says why there is none."""
+
+    tile: tiles.Tile | None = None
+    uri: str = ""  # a data URI
+    size: tuple[int, int] | None = None  # the file's upright width and height
+    error: NbloaderError | None = None
+
+
+class ThumbnailCache:
+    """Makes thumbnails on threads, and keeps those of the last few pages."""
+
+    def __init__(self, samples: SampleTable) -> None:
+        self._samples = samples
+        self._futures: dict[int, Future[Thumbnail]] = {}  # by number, the oldest first
+        self._lock = threading.Lock()
+        datasets = [split.dataset for split in samples.splits]
+        self._pipelines = {id(each): replace(each.pipeline_with(None), transform=None) for each in datasets}
+        # Splits with the same classes share their colours.
+        by_classes = {tuple(each.classes): LegibleNames.of(each) for each in datasets}
+        self._names = {id(each): by_classes[tuple(each.classes)] for each in datasets}
+
+    def get(self, numbers: Sequence[int], job: Job) -> list[Thumbnail]:
+        """Returns a page's thumbnails. What was asked for earlier, and has not begun, is given up."""
+        job.report("Reading images", 0, len(numbers))
+        futures = self.request(numbers)
+        while pending := wait(futures, POLL_SECONDS).not_done:
+            job.report("Reading images", len(futures) - len(pending), len(futures))
+        job.report("Reading images", len(futures), len(futures))
+        found = [future.result() for future in futures]
+        if found and all(each.error and not isinstance(each.error, DecodeError) for each in found):
+            raise found[0].error or CancelledError
+        return found
+
+    def request(self, numbers: Sequence[int]) -> list[Future[Thumbnail]]:
+        """Starts on these thumbnails, and on no others."""
+        wanted, readers = dict.fromkeys(numbers), shared_pool("gallery-reads", PAGE)
+        with self._lock:
+            for number, future in list(self._futures.items()):
+                if (number not in wanted and future.cancel()) or _is_worth_another_try(future):
+                    del self._futures[number]
+            for number in wanted:
+                future = self._futures.pop(number, None) or readers.submit(self._make, number, False, True)
+                self._futures[number] = future
+            for number in list(self._futures)[:-_KEPT]:
+                del self._futures[number]
+            return [self._futures[number] for number in numbers]
+
+    def original(self, number: int, with_overlay: bool) -> Thumbnail:
+        """Returns the image at its own size, as far as a screen can show that."""
+        return self._make(number, True, with_overlay)
+
+    def _make(self, number: int, is_large: bool, with_overlay: bool) -> Thumbnail:
+        split, row = self._samples.locate(number)
+        try:
+            (fetched,) = self._pipelines[id(split.dataset)].fetched([row], private=True)
+            if fetched.error:
+                raise fetched.error
+            if is_large:
+                return self._draw(id(split.dataset), fetched, is_large, with_overlay)
+            # Many reads may wait together, but each decoded photo takes memory and a core.
+            decoders = shared_pool("gallery-decode", usable_cores())
+            return decoders.submit(self._draw, id(split.dataset), fetched, is_large, with_overlay).result()
+        except NbloaderError as error:
+            return Thumbnail(error=error.with_traceback(None))
+
+    def _draw(self, dataset: int, fetched: Sample, is_large: bool, with_overlay: bool) -> Thumbnail:
+        image = (fetched.files or {})["image"]
+        side = min(max(*image.size, _LEAST_SIDE), _MOST_SIDE) if is_large else SIDE
+        error = None
+        try:
+            tile = (
+                original_tile(self._pipelines[dataset], fetched, self._names[dataset], side)
+                if with_overlay
+                else None
+            )
+        except DecodeError as caught:  # Where only the mask is at fault, the image is still worth seeing.
+            tile, error = None, caught.with_traceback(None)
+        tile = tile or tiles.Tile(np.asarray(image.thumbnail(side)))
+        is_fitted = max(tile.image.shape[:2]) == side
+        picture = Image.fromarray(tile.image) if is_fitted else tiles.fitted(tile.image, side)
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=95 if is_large else 88, subsampling=0)
+        uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+        return Thumbnail(tile, uri, image.size, error)
+
+
+def _is_worth_another_try(future: Future[Thumbnail]) -> bool:
+    """Returns whether it ended for a reason that may pass, such as an outage."""
+    if not future.done():
+        return False
+    error = future.exception() or future.result().error
+    return error is not None and not isinstance(error, DecodeError)

@@ -1,0 +1,430 @@
+"""The gallery's widget, which ties the filters, the pages and the marks together."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import ipywidgets as widgets
+
+from nbloader.formatting import byte_size, counted
+from nbloader.notebook.widgets import parts
+from nbloader.notebook.widgets.gallery.filter_bar import FilterBar, offer
+from nbloader.notebook.widgets.gallery.grid import OriginalView, ShownSample, ThumbnailGrid
+from nbloader.notebook.widgets.gallery.marks import (
+    NO_MARK,
+    CleanedLoad,
+    Mark,
+    MarkChange,
+    MarkFile,
+    cleaned_loads,
+)
+from nbloader.notebook.widgets.gallery.samples import (
+    KEY,
+    FilteredSamples,
+    SampleFilter,
+    SampleTable,
+    splits_of,
+)
+from nbloader.notebook.widgets.gallery.thumbnails import Thumbnail, ThumbnailCache
+from nbloader.notebook.widgets.jobs import Job
+from nbloader.notebook.widgets.panel import Panel
+from nbloader.options.kinds import is_report
+from nbloader.options.spec import SPLITS
+from nbloader.reports import markup, tiles
+from nbloader.resources import ThreadPool
+from nbloader.sources.labelled import composed
+
+_TYPING_SECONDS = 0.25  # No page is read for a word that is still being typed.
+_MOST_CAPTIONS = 3
+_STILL_TILES, _STILL_COLUMNS = 16, 8
+
+
+class _LoadedPage(NamedTuple):
+    """Holds what a job has read for the page."""
+
+    filtered: FilteredSamples
+    page: int
+    shown: list[ShownSample]
+    opened: ShownSample | None
+
+
+class Gallery(Panel):
+    """Lets the user look through a data set and mark images. It changes no image file."""
+
+    def __init__(self, shell: Any, given: Any, name: str, edits: str, table: Any = None) -> None:
+        self._splits, self._report = splits_of(given), given if is_report(given) else None
+        self.marks = MarkFile(edits, self._splits[0].dataset.spec)
+        super().__init__(shell, name)
+        self.samples: SampleTable  # It is made by the first job, since a million keys take a moment.
+        self.loaded: _LoadedPage | None = None
+        self._name, self._table = name, table
+        self._wanted = SampleFilter()
+        self._filtered: FilteredSamples | None = None  # None until the job has applied `_wanted`
+        self._page = 0
+        self._opened: int | None = None  # the position of the original in view
+        self._thumbnails: ThumbnailCache | None = None
+        self._loads: list[CleanedLoad] = []
+        self._replaced: dict[str, Mark] = {}
+        self._is_setting = self._is_closed = self._save_failed = False
+        self._saver = ThreadPool("marks", 1)
+        self._last_save: Future[None] | None = None
+
+        self._title, self.state = parts.html("nbl-title", "nbl-grow"), parts.html("nbl-state")
+        self.undo = self._button("Undo", "Take back the latest change of marks", self._undo)
+        self.filters = FilterBar()
+        self.previous = self._button(
+            "", "The previous page", lambda: self._turn_to(self._page - 1), "chevron-left"
+        )
+        self.next = self._button("", "The next page", lambda: self._turn_to(self._page + 1), "chevron-right")
+        self.page_number = widgets.IntText(1, tooltip="Page").add_class("nbl-page-number")
+        self.count = parts.html("nbl-grow")
+        self.drop_advised = self._button(
+            "Drop as advised", "Mark all that the check advises to drop, on every page", self._drop_advised
+        )
+        self.drop_page = self._button(
+            "Drop page", "Mark every image on this page to be dropped", self._drop_page
+        )
+        self.clear_page = self._button("Clear page", "Remove the marks on this page", self._clear_page)
+        self.relabel_page = widgets.Dropdown(tooltip="Give every image on this page another class")
+        self.grid = ThumbnailGrid(self.handler(self._open), self.handler(self._drop_one))
+        self.original = OriginalView()
+        self.legend, self.notes, self.line = parts.html(), parts.html(), parts.html()
+        self.summary = parts.html("nbl-grow")
+        self.copy_replaced = self._button(
+            "Add them to the marks", "Keep the loader's own edits too", self._copy_replaced
+        )
+        self.new_cell = parts.NewCellButton()
+        self._connect()
+        self.runner.on_failure = lambda: self.grid.box.add_class("nbl-stale")
+
+        self._page_tools = parts.row(self.drop_advised, self.relabel_page, self.drop_page, self.clear_page)
+        moving = parts.row(self.previous, self.page_number, self.next, self.count, kind="nbl-grow nbl-pager")
+        self._tools = parts.column(self.filters.box, parts.row(moving, self._page_tools), kind="nbl-tools")
+        self._footer = parts.column(
+            parts.row(self.summary, self.copy_replaced, self.new_cell.box), self.line, kind="nbl-footer"
+        )
+        parts.show(self._tools, self._footer, self.undo, when=False)
+        parts.write(self._title, markup.heading("Gallery", name))
+        self.lay_out(
+            parts.row(self._title, self.state, self.undo, kind="nbl-head"),
+            self._tools,
+            parts.row(self.grid.box, self.original.box, self.status.box, kind="nbl-layers"),
+            self.legend,
+            self.notes,
+            self._footer,
+        )
+
+    def start(self) -> None:
+        def index(job: Job) -> tuple[SampleTable, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]:
+            self.marks.read()
+            samples = SampleTable(self._splits, self._table, self._report)
+            loads = cleaned_loads(samples, self.marks, self.shell.user_ns)
+            replaced = {key: mark for load in loads for key, mark in load.replaced_marks().items()}
+            return samples, ThumbnailCache(samples), loads, replaced
+
+        self.runner.start("Reading the keys", index, self._show_samples)
+
+    def wait(self) -> None:
+        """Returns when the marks are saved and the page is shown."""
+        if self._last_save:
+            self._last_save.result()
+        self.runner.wait()
+
+    def close(self) -> None:
+        with self.lock:
+            self._is_closed = True
+            super().close()
+            self.grid.close()
+            if self._thumbnails:
+                self._thumbnails.request([])
+
+    def _button(self, label: str, tooltip: str, action: Callable[[], None], icon: str = "") -> widgets.Button:
+        button = parts.button(label, tooltip, icon=icon)
+        button.on_click(self.handler(lambda _: action()))
+        return button
+
+    def _connect(self) -> None:
+        def on_change(control: widgets.Widget, action: Callable[[], None]) -> None:
+            control.observe(self.handler(lambda _: self._is_setting or action()), "value")
+
+        for control in self.filters.controls:
+            is_typed = isinstance(control, widgets.Text)
+            on_change(control, lambda is_typed=is_typed: self._filter(_TYPING_SECONDS * is_typed))  # type: ignore[misc]
+        parts.on_enter(self.filters.key, self.handler(self._filter))
+        on_change(self.page_number, lambda: self._turn_to(self.page_number.value - 1))
+        on_change(self.relabel_page, self._relabel_page)
+        view = self.original
+        on_change(view.new_label, self._relabel_opened)
+        on_change(view.overlay, self._load)
+        view.close.on_click(self.handler(lambda _: self._close_original()))
+        view.previous.on_click(self.handler(lambda _: self._step(-1)))
+        view.next.on_click(self.handler(lambda _: self._step(1)))
+        view.drop.on_click(self.handler(lambda _: self._drop_opened()))
+        self.new_cell.button.on_click(self.handler(lambda _: self.new_cell.insert(self._lines())))
+
+    @contextmanager
+    def _setting(self) -> Iterator[None]:
+        """Lets controls be set without that counting as the user's doing."""
+        self._is_setting = True
+        try:
+            yield
+        finally:
+            self._is_setting = False
+
+    def _show_samples(
+        self, result: tuple[SampleTable, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]
+    ) -> None:
+        self.samples, self._thumbnails, self._loads, self._replaced = result
+        samples, self._table = self.samples, None
+        classes = [(name, name) for name in samples.classes if samples.has_single_labels]
+        prefix = self._name.partition("_")[0]
+        with self._setting():
+            self.filters.fill(samples, prefix if prefix in SPLITS and self._name.isidentifier() else None)
+            offer(self.relabel_page, "Give the page a class…", classes)
+            offer(self.original.new_label, "No new class", classes)
+        has_overlay = any(split.dataset.has_boxes or split.dataset.index.masks for split in samples.splits)
+        parts.show(self.original.overlay, when=has_overlay)
+        parts.show(self.drop_advised, when=bool(self._advised()))
+        parts.show(self._tools, self._footer, self.undo, when=True)
+        parts.write(
+            self._title, markup.heading("Gallery", f"{self._name} · {counted(len(samples), 'image')}")
+        )
+        self._show_marks("")
+        self._filter()
+
+    # Looking
+
+    def _filter(self, pause: float = 0) -> None:
+        self._wanted, self._filtered, self._page, self._opened = self.filters.read(self.marks), None, 0, None
+        self._load(pause)
+
+    def _turn_to(self, page: int) -> None:
+        if self._filtered is not None:
+            self._page, self._opened = min(max(page, 0), len(self._filtered.page_starts) - 1), None
+            self._load()
+
+    def _open(self, place: int) -> None:
+        if self.loaded and self.loaded.filtered is self._filtered:
+            self._page, self._opened = self.loaded.page, self.grid.shown[place].position
+            self._load()
+
+    def _step(self, by: int) -> None:
+        if self._filtered is not None and self._opened is not None:
+            self._opened = min(max(self._opened + by, 0), len(self._filtered.numbers) - 1)
+            self._page = self._filtered.page_of(self._opened)
+            self._load()
+
+    def _close_original(self) -> None:
+        self._opened = None
+        self._load()
+
+    def _load(self, pause: float = 0) -> None:
+        wanted, known, page, opened = self._wanted, self._filtered, self._page, self._opened
+        thumbnails, with_overlay = self._thumbnails, self.original.overlay.value
+        assert thumbnails
+
+        def work(job: Job) -> _LoadedPage:
+            time.sleep(pause)
+            job.report("Filtering")
+            filtered = known or self.samples.filtered(wanted)
+            positions = filtered.page(page)
+            found = thumbnails.get(filtered.numbers[positions].tolist(), job)
+            shown = [
+                self._shown(filtered, at, each, wanted) for at, each in zip(positions, found, strict=True)
+            ]
+            if opened is None:
+                return _LoadedPage(filtered, page, shown, None)
+            job.report("Reading the original")
+            original = thumbnails.original(int(filtered.numbers[opened]), with_overlay)
+            return _LoadedPage(filtered, page, shown, self._shown(filtered, opened, original, None))
+
+        self.runner.start("Reading images", work, self._show)
+
+    def _shown(
+        self, filtered: FilteredSamples, at: int, thumbnail: Thumbnail, wanted: SampleFilter | None
+    ) -> ShownSample:
+        """Gives a sample its captions: a few for the grid, and with no filter given, all that is known."""
+        samples, number = self.samples, int(filtered.numbers[at])
+        split, row = samples.locate(number)
+        detail = "" if filtered.details is None else filtered.details[at]
+        if wanted is None:
+            file = [("Split", split.name), ("File", byte_size(int(split.dataset.index.objects.sizes[row])))]
+            captions, columns = [*file, ("Finding", detail)], samples.column_names
+        else:
+            in_split = split.name if len(samples.splits) > 1 and wanted.split is None else ""
+            captions = [("", " · ".join(filter(None, [in_split, detail])))]
+            usual = [name for name in samples.table_columns if name not in ("path", "label", "class")]
+            chosen = [name for name in (wanted.sort_by, wanted.column) if name and name != KEY]
+            columns = list(dict.fromkeys([*chosen, *usual]))[:_MOST_CAPTIONS]
+        captions += [(name, samples.cell(name, number)) for name in columns]
+        group = None if filtered.groups is None else int(filtered.groups[at])
+        return ShownSample(at, samples.keys[number], samples.label(number), thumbnail, captions, group)
+
+    def _show(self, loaded: _LoadedPage) -> None:
+        is_first, filtered, page = self.loaded is None, loaded.filtered, loaded.page
+        is_new = self.loaded is None or self.loaded.filtered is not filtered or self.loaded.page != page
+        self.loaded, self._filtered = loaded, filtered
+        if is_new:
+            self.grid.show(loaded.shown, self.marks.mark_of)
+        else:  # A read that had failed may have worked now.
+            self.grid.shown = loaded.shown
+            self.grid.show_marks(self.marks.mark_of)
+        self.grid.box.remove_class("nbl-stale")
+        positions, pages = filtered.page(page), len(filtered.page_starts)
+        with self._setting():
+            self.page_number.value = page + 1
+        self.previous.disabled, self.next.disabled = page == 0, page == pages - 1
+        within = f"of {counted(pages, 'page')} · {positions.start + 1:,} to {positions.stop:,}"
+        within += f" of {len(filtered.numbers):,}"
+        parts.write(self.count, markup.muted(within if positions else "No image passes these filters."))
+        for control in (self.drop_page, self.clear_page, self.relabel_page):
+            control.disabled = loaded.opened is not None or not positions
+        drawn = [
+            each.thumbnail.tile._replace(title=each.label) for each in loaded.shown if each.thumbnail.tile
+        ]
+        legend = tiles.legend_of(drawn)
+        parts.write(self.legend, markup.legend(legend) if legend else "")
+        self._show_original()
+        if self._thumbnails:
+            self._thumbnails.request(filtered.numbers[filtered.page(page + 1)].tolist())
+        if is_first and drawn:
+            self.set_still(tiles.png(tiles.sheet(drawn[:_STILL_TILES], _STILL_COLUMNS)), "The first images.")
+
+    def _show_original(self) -> None:
+        if not (self.loaded and (opened := self.loaded.opened)):
+            parts.show(self.original.box, when=False)
+            self.grid.box.remove_class("nbl-covered")
+            return
+        view, mark = self.original, self.marks.mark_of(opened.key)
+        view.show(opened, mark)
+        view.previous.disabled = opened.position == 0
+        view.next.disabled = opened.position == len(self.loaded.filtered.numbers) - 1
+        with self._setting():
+            is_known = self.samples.has_single_labels and mark.new_label in self.samples.classes
+            view.new_label.index = self.samples.classes.index(mark.new_label) + 1 if is_known else 0
+        self.grid.box.add_class("nbl-covered")
+
+    # Marking
+
+    def _drop_one(self, place: int) -> None:
+        self._mark([self.grid.shown[place].key], lambda _, mark: mark._replace(drop=not mark.drop))
+
+    def _drop_opened(self) -> None:
+        if self.loaded and self.loaded.opened:
+            self._mark([self.loaded.opened.key], lambda _, mark: mark._replace(drop=not mark.drop))
+
+    def _drop_page(self) -> None:
+        self._mark([each.key for each in self.grid.shown], lambda _, mark: mark._replace(drop=True))
+
+    def _clear_page(self) -> None:
+        self._mark([each.key for each in self.grid.shown], lambda *_: NO_MARK)
+
+    def _drop_advised(self) -> None:
+        self._mark(self._advised(), lambda _, mark: mark._replace(drop=True))
+
+    def _advised(self) -> list[str]:
+        return (
+            [row["key"] for row in self._report.rows() if row["drop"] and row["key"]] if self._report else []
+        )
+
+    def _relabel_page(self) -> None:
+        name = self.relabel_page.value
+        with self._setting():
+            self.relabel_page.index = 0
+        if name is not None:
+            self._relabel(self.grid.shown, name)
+
+    def _relabel_opened(self) -> None:
+        if self.loaded and self.loaded.opened:
+            self._relabel([self.loaded.opened], self.original.new_label.value or "")
+
+    def _relabel(self, shown: Sequence[ShownSample], name: str) -> None:
+        # An image that has the class needs no mark, unless it has it only through the loader's own relabel.
+        is_original = all(split.dataset.spec.relabel is None for split in self._splits)
+        labels = {composed(each.key): "" if is_original and each.label == name else name for each in shown}
+        self._mark(labels, lambda key, mark: mark._replace(new_label=labels[key]))
+
+    def _copy_replaced(self) -> None:
+        theirs = self._replaced
+        self._mark(
+            theirs,
+            lambda key, mark: Mark(mark.drop or theirs[key].drop, mark.new_label or theirs[key].new_label),
+        )
+
+    def _mark(self, keys: Iterable[str], change: MarkChange) -> None:
+        self._save(lambda: self.marks.change(keys, change), "Saved")
+
+    def _undo(self) -> None:
+        self._save(self.marks.undo, "Undid")
+
+    def _save(self, change: Callable[[], int], verb: str) -> None:
+        """Writes on a thread, in the order of the clicks. The page shows a mark only once it is saved."""
+
+        def save() -> None:
+            try:
+                count, failure = change(), None
+            except Exception as error:
+                count, failure = 0, error
+            with self.lock, self.status.showing_errors():
+                if self._is_closed:
+                    return
+                if self._save_failed:
+                    self.status.clear()
+                self._save_failed = failure is not None
+                done = f"✓ {verb} {counted(count, 'change')}" if count else "Nothing to change"
+                self._show_marks("Not saved" if failure else done)
+                if failure:
+                    raise failure
+
+        parts.write(self.state, markup.muted("Saving…"))
+        self._last_save = self._saver.submit(save)
+
+    def _show_marks(self, state: str) -> None:
+        marks = self.marks
+        self.grid.show_marks(marks.mark_of)
+        self._show_original()
+        self.undo.disabled = not marks.can_undo
+        parts.write(self.state, markup.muted(state) if state else "")
+        dropped = sum(mark.drop for mark in marks.marks.values())
+        relabelled = sum(bool(mark.new_label) for mark in marks.marks.values())
+        if marks.exists:
+            held = f"{counted(dropped, 'image')} to drop" + f" and {relabelled:,} to relabel" * bool(
+                relabelled
+            )
+            summary = f"{marks.typed} holds {held}. This line loads the cleaned set:"
+        else:
+            summary = f"Marks will be saved in {marks.typed}. No image file is changed."
+        parts.write(self.summary, markup.muted(summary))
+        parts.write(self.line, parts.source_code(self._lines()) if marks.exists else "")
+        parts.show(self.new_cell.box, when=marks.exists)
+
+        lacking = sum(
+            (theirs.drop and not marks.mark_of(key).drop)
+            or bool(theirs.new_label and not marks.mark_of(key).new_label)
+            for key, theirs in self._replaced.items()
+        )
+        warnings = list(self.samples.notes)
+        if lacking and marks.exists:
+            warnings.append(
+                "The line below replaces the loader's own exclude or relabel, "
+                f"whose edits to {counted(lacking, 'image')} are not among the marks."
+            )
+        if marks.exists and any(load.replaces_glob for load in self._loads):
+            warnings.append(
+                "The line below replaces the loader's own exclude, so the images that its glob left out "
+                "come back. Choose the others with --include."
+            )
+        parts.show(self.copy_replaced, when=bool(lacking) and marks.exists)
+        parts.write(self.notes, markup.join(*(markup.note(each, colour=markup.WARNING) for each in warnings)))
+
+    def _lines(self) -> str:
+        return "\n".join(dict.fromkeys(load.line() for load in self._loads))
+
+
+def open_gallery(shell: Any, given: Any, name: str, edits: str, table: Any = None) -> Gallery:
+    """Displays a gallery. `name` is the expression that gave the loader, dataset, splits or report."""
+    gallery = Gallery(shell, given, name, edits, table)
+    gallery.open()
+    return gallery
