@@ -9,6 +9,7 @@ from nbloader.notebook import autowrap, completion
 from nbloader.notebook.magic import Magic
 from nbloader.notebook.magics.augment import augment
 from nbloader.notebook.magics.autowrap import autowrap as autowrap_magic
+from nbloader.notebook.magics.browse import browse
 from nbloader.notebook.magics.inspecting import check_dataset, preview, profile_loader
 from nbloader.notebook.magics.load import load_dataset, load_s3_dataset
 from nbloader.notebook.magics.transform import transform_dataset
@@ -20,6 +21,7 @@ MAGICS: tuple[Magic, ...] = (
     preview,
     augment,
     check_dataset,
+    browse,
     autowrap_magic,
     profile_loader,
     transform_dataset,

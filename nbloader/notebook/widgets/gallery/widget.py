@@ -72,27 +72,26 @@ class Gallery(Panel):
         self._last_save: Future[None] | None = None
 
         self._title, self.state = parts.html("nbl-title", "nbl-grow"), parts.html("nbl-state")
-        self.undo = self._button("Undo", "Take back the latest change of marks", self._undo)
+        self.undo = self.button("Undo", "Take back the latest change of marks", self._undo)
         self.filters = FilterBar()
-        self.previous = self._button(
-            "", "The previous page", lambda: self._turn_to(self._page - 1), "chevron-left"
-        )
-        self.next = self._button("", "The next page", lambda: self._turn_to(self._page + 1), "chevron-right")
+        self.previous = self.button("", "The previous page", lambda: self._turn_to(self._page - 1))
+        self.next = self.button("", "The next page", lambda: self._turn_to(self._page + 1))
+        self.previous.icon, self.next.icon = "chevron-left", "chevron-right"
         self.page_number = widgets.IntText(1, tooltip="Page").add_class("nbl-page-number")
         self.count = parts.html("nbl-grow")
-        self.drop_advised = self._button(
+        self.drop_advised = self.button(
             "Drop as advised", "Mark all that the check advises to drop, on every page", self._drop_advised
         )
-        self.drop_page = self._button(
+        self.drop_page = self.button(
             "Drop page", "Mark every image on this page to be dropped", self._drop_page
         )
-        self.clear_page = self._button("Clear page", "Remove the marks on this page", self._clear_page)
+        self.clear_page = self.button("Clear page", "Remove the marks on this page", self._clear_page)
         self.relabel_page = widgets.Dropdown(tooltip="Give every image on this page another class")
         self.grid = ThumbnailGrid(self.handler(self._open), self.handler(self._drop_one))
         self.original = OriginalView()
         self.legend, self.notes, self.line = parts.html(), parts.html(), parts.html()
         self.summary = parts.html("nbl-grow")
-        self.copy_replaced = self._button(
+        self.copy_replaced = self.button(
             "Add them to the marks", "Keep the loader's own edits too", self._copy_replaced
         )
         self.new_cell = parts.NewCellButton()
@@ -139,11 +138,6 @@ class Gallery(Panel):
             self.grid.close()
             if self._thumbnails:
                 self._thumbnails.request([])
-
-    def _button(self, label: str, tooltip: str, action: Callable[[], None], icon: str = "") -> widgets.Button:
-        button = parts.button(label, tooltip, icon=icon)
-        button.on_click(self.handler(lambda _: action()))
-        return button
 
     def _connect(self) -> None:
         def on_change(control: widgets.Widget, action: Callable[[], None]) -> None:
@@ -192,7 +186,8 @@ class Gallery(Panel):
             self._title, markup.heading("Gallery", f"{self._name} · {counted(len(samples), 'image')}")
         )
         self._show_marks("")
-        self._filter()
+        self._wanted = self.filters.read(self.marks)
+        self._load(is_first=True)
 
     # Looking
 
@@ -220,7 +215,7 @@ class Gallery(Panel):
         self._opened = None
         self._load()
 
-    def _load(self, pause: float = 0) -> None:
+    def _load(self, pause: float = 0, is_first: bool = False) -> None:
         wanted, known, page, opened = self._wanted, self._filtered, self._page, self._opened
         thumbnails, with_overlay = self._thumbnails, self.original.overlay.value
         assert thumbnails
@@ -240,7 +235,8 @@ class Gallery(Panel):
             original = thumbnails.original(int(filtered.numbers[opened]), with_overlay)
             return _LoadedPage(filtered, page, shown, self._shown(filtered, opened, original, None))
 
-        self.runner.start("Reading images", work, self._show)
+        # `start` would end a headless cell's wait between the first job and this one.
+        (self.runner.follow if is_first else self.runner.start)("Reading images", work, self._show)
 
     def _shown(
         self, filtered: FilteredSamples, at: int, thumbnail: Thumbnail, wanted: SampleFilter | None

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -45,12 +44,10 @@ class Studio(Panel):
         self.runner.on_failure = self._show_failure
 
         self.state = parts.html()
-        self.reset = self._button("Reset", "Go back to the transform that the studio opened on", self._reset)
-        self.apply = self._button(
-            "Apply", "Use these steps from the next pass on", self._apply, "nbl-primary"
-        )
-        self.new_draws = self._button("New draws", "Augment these images anew", self._next_draws)
-        self.new_images = self._button("New images", "Show other images", self._next_images)
+        self.reset = self.button("Reset", "Go back to the transform that the studio opened on", self._reset)
+        self.apply = self.button("Apply", "Use these steps from the next pass on", self._apply, "nbl-primary")
+        self.new_draws = self.button("New draws", "Augment these images anew", self._next_draws)
+        self.new_images = self.button("New images", "Show other images", self._next_images)
         self.only_class, self.view = widgets.Dropdown(tooltip="Class"), widgets.Dropdown(tooltip="View")
         self._title = parts.html("nbl-title", "nbl-grow")
         self.shared, self.news = parts.html(), parts.html()
@@ -108,11 +105,6 @@ class Studio(Panel):
         self._warn_of_sharing()
 
     # The user's actions
-
-    def _button(self, label: str, tooltip: str, action: Callable[[], None], *kinds: str) -> widgets.Button:
-        button = parts.button(label, tooltip, *kinds)
-        button.on_click(self.handler(lambda _: action()))
-        return button
 
     def _add(self, name: str) -> None:
         if rules := self.step_list.rules:
