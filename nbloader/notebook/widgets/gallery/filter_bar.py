@@ -64,27 +64,27 @@ class FilterBar:
         self.test.index = 0
 
     def read(self, marks: MarkFile) -> SampleFilter:
-        has_column, only = self.column.value is not None, self.only.value
-        parts.show(self.direction, when=self.sort_by.value is not None)
+        has_column, only = bool(self.column.value), self.only.value
+        parts.show(self.direction, when=bool(self.sort_by.value))
         parts.show(self.test, when=has_column)
         parts.show(self.value, when=has_column and self.test.value not in (IS_CLASS, IS_NOT_CLASS))
         test = _MARK_TESTS.get(only)
         return SampleFilter(
-            self.split.value,
-            self.only_class.value,
+            self.split.value or None,
+            self.only_class.value or None,
             self.key.value.strip(),
             finding=only if isinstance(only, int) else None,
             marked=test and [key for key, mark in marks.marks.items() if test(mark)],
-            column=self.column.value,
+            column=self.column.value or None,
             test=self.test.value,
             value=self.value.value.strip(),
-            sort_by=self.sort_by.value,
+            sort_by=self.sort_by.value or None,
             descending=self.direction.index == 0,
         )
 
 
 def offer(menu: widgets.Dropdown, first: str, choices: Iterable[tuple[str, Any]]) -> None:
-    """Fills a menu, whose first entry stands for None. One with no other entry is hidden."""
-    menu.options = [(first, None), *((printable(label), value) for label, value in choices)]
+    """Fills a menu, whose first entry has the value "". One with no other entry is hidden."""
+    menu.options = [(first, ""), *((printable(label), value) for label, value in choices)]
     menu.index = 0
     parts.show(menu, when=len(menu.options) > 1)

@@ -329,12 +329,12 @@ class Gallery(Panel):
         name = self.relabel_page.value
         with self._setting():
             self.relabel_page.index = 0
-        if name is not None:
+        if name:
             self._relabel(self.grid.shown, name)
 
     def _relabel_opened(self) -> None:
         if self.loaded and self.loaded.opened:
-            self._relabel([self.loaded.opened], self.original.new_label.value or "")
+            self._relabel([self.loaded.opened], self.original.new_label.value)
 
     def _relabel(self, shown: Sequence[ShownSample], name: str) -> None:
         # An image that has the class needs no mark, unless it has it only through the loader's own relabel.
