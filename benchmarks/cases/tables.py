@@ -85,13 +85,14 @@ def run():
         at_most=12,
         detail=f"matching {matching / tenth[0]:.1f}, folds {folding / tenth[1]:.1f}",
     )
-    peak = peak_bytes(*large)
+    # Tracing every allocation is slow, so this compares smaller tables.
+    peak = peak_bytes(*small)
     yield Figure(
         "the memory for ten times the rows",
-        peak / peak_bytes(*small),
+        peak / peak_bytes(*made_table(ROWS // 100)),
         "times",
         at_most=12,
-        detail=f"{peak / 1e6:.0f} MB at the peak",
+        detail=f"{peak / 1e6:.0f} MB at the peak for 100,000 rows",
     )
     del small, large
     found = rates()

@@ -22,7 +22,7 @@ from nbloader.sources.notes import Note, some_of
 from nbloader.storage.opening import open_file
 
 # Apostrophes in front count too, so that text which has its own comes back with them.
-_FORMULA = re.compile(r"'* *[=+\-@\t\r\n]")
+_FORMULA = re.compile(r"'*[\s=+\-@]")
 _ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")
 _TRUE = ("true", "t", "1", "1.0", "yes", "y", "x", "drop")
 _FALSE = ("false", "f", "0", "0.0", "no", "n", "", "keep")
@@ -38,7 +38,7 @@ class Edit(NamedTuple):
 
 
 def guard_cell(value: Any) -> Any:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would run as a formula, or trim."""
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
@@ -50,7 +50,7 @@ def unguard_cell(text: str) -> str:
 def read_edits(location: str, spec: LoaderSpec | None = None) -> list[Edit]:
     """Reads the rows that have a key, from a path or URI. `spec` says how S3 is reached."""
     file = LabelFile.read(*open_file(location, spec or LoaderSpec(location)), None)
-    with open_rows(file, delimiter_of(file)) as found:
+    with open_rows(file, "," if file.text.startswith("key,") else delimiter_of(file)) as found:
         rows = list(found)
     start = next((at for at, (_, cells) in enumerate(rows) if "key" in map(plain, cells)), None)
     if start is None:

@@ -59,16 +59,17 @@ def one_split(splits: Splits, spec: LoaderSpec) -> Index:
     """Returns the split that `spec.split` names, or the whole of a source that has none."""
     if spec.split in splits:
         return splits[spec.split]
+    source = spec.source if isinstance(spec.source, str) else "The list of sources"
     if None in splits:
         raise OptionError(
-            f"{spec.source} has no splits, so there is no {spec.split!r}. "
+            f"{source} has no splits, so there is no {spec.split!r}. "
             "Leave split out, or hold one out with val_fraction."
         )
     names = ", ".join(map(str, splits))
     if spec.split:
-        raise OptionError(f"{spec.source} has no split {spec.split!r}, only {names}.")
+        raise OptionError(f"{source} has no split {spec.split!r}, only {names}.")
     raise OptionError(
-        f'{spec.source} has the splits {names}. Choose one with split="{next(iter(splits))}", '
+        f'{source} has the splits {names}. Choose one with split="{next(iter(splits))}", '
         "or get them all from nbloader.load_splits."
     )
 

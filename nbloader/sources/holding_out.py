@@ -4,7 +4,6 @@ Every choice rests on hashes of the keys. Splits hold across machines and releas
 """
 
 import hashlib
-from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +13,7 @@ from nbloader.formatting import counted
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import UNLABELLED, Index
 from nbloader.sources.labelled import composed
+from nbloader.storage.listing import PackedStrings
 
 #: So many of the largest groups are placed one by one. The rest are dealt out first, and those even them up.
 _MOST_PLACED = 5000
@@ -25,12 +25,13 @@ _GOLDEN = 0.6180339887498949
 def key_hashes(index: Index) -> np.ndarray:
     """Returns a 64-bit hash of each sample's key."""
     keys = index.objects.keys
-    pieces: Iterable[bytes]
-    if keys.text.isascii():
-        pieces = (keys.text[start:stop] for start, stop in pairwise(keys.offsets.tolist()))
-    else:
-        pieces = (composed(key).encode(errors="surrogateescape") for key in keys)
-    digests = b"".join([hashlib.blake2b(piece, digest_size=8).digest() for piece in pieces])
+    if not keys.text.isascii():
+        keys = PackedStrings.of(map(composed, keys))
+    text, blank, digests = keys.text, hashlib.blake2b(digest_size=8), bytearray()
+    for start, stop in pairwise(keys.offsets.tolist()):
+        digest = blank.copy()  # which is quicker than making one
+        digest.update(text[start:stop])
+        digests += digest.digest()
     return np.frombuffer(digests, ">u8").astype(np.uint64)
 
 
@@ -112,8 +113,9 @@ def _groups_of_keys(index: Index, groups: np.ndarray, firsts: np.ndarray, copies
 
 def _numbered(values: np.ndarray) -> np.ndarray:
     """Numbers the values as they first occur. In the order of hashes, their own names then do not matter."""
-    _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(firsts))[codes]
+    firsts = np.full(values.max() + 1, len(values))
+    firsts[values[::-1]] = np.arange(len(values))[::-1]
+    return np.argsort(np.argsort(firsts))[values]
 
 
 def _fine_strata(index: Index, firsts: np.ndarray) -> np.ndarray:

@@ -207,7 +207,8 @@ def _with_validation(found: Splits, spec: LoaderSpec) -> Splits:
     text = f"Held out {held.sum():,} of {counted(len(whole), 'image')} for validation"
     text += f", as fold {spec.fold} of {spec.folds}" * bool(spec.folds)
     if groups is not None:
-        text += f": {len(np.unique(groups[held])):,} of {counted(len(np.unique(groups)), 'group')}"
+        some, every = (int(np.count_nonzero(np.bincount(each))) for each in (groups[held], groups))
+        text += f": {some:,} of {counted(every, 'group')}"
     if spec.folds or groups is not None:
         notes += _untrained_warning(whole, held)
     whole = whole.with_notes([Note(f"{text}."), *notes])

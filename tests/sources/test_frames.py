@@ -121,6 +121,7 @@ def test_a_table_without_labels(root, frame):
     for fields in (("image", "key", "age"), "image"):
         index = only(root, labels=frame, fields=fields)
         assert list(named(index).items()) == [(key, -1) for key in RIGHT]
+    assert only(root, labels=frame.drop(columns="ward"), fields=("image", "age")).classes == ()
     with pytest.raises(SourceError, match="label_column="):
         find(root, labels=frame)
 

@@ -21,10 +21,7 @@ from nbloader.options.spec import SPLITS
 from nbloader.sources.files import (
     IMAGE_SUFFIXES,
     Files,
-    bytes_and_words,
     glob_matcher,
-    starts_of_names,
-    suffix_lengths,
 )
 from nbloader.sources.folders import loose_split_folders
 from nbloader.sources.labelled import composed
@@ -113,15 +110,18 @@ class Matcher:
     @cached_property
     def _suffixes(self) -> frozenset[str]:
         """Returns the images' extensions, among them those of the files that a decoder reads."""
-        text, words = bytes_and_words(self._keys.text)
-        starts = starts_of_names(text, self._keys.offsets)
-        others = self.files.images[suffix_lengths(words, starts, self._keys.offsets[1:], IMAGE_SUFFIXES) == 0]
+        others = self.files.images[self._plain_images.suffixes == 0]
         found = (re.search(r"\.[a-z][a-z0-9]{0,6}$", key.lower()) for key in self.files.keys(others))
         return frozenset([*IMAGE_SUFFIXES, *(match[0] for match in found if match)])
 
     @cached_property
+    def _plain_images(self) -> NameHashes:
+        return hash_names(self._keys, IMAGE_SUFFIXES)
+
+    @cached_property
     def _images(self) -> NameHashes:
-        return hash_names(self._keys, self._suffixes)
+        has_others = len(self._suffixes) > len(IMAGE_SUFFIXES)
+        return hash_names(self._keys, self._suffixes) if has_others else self._plain_images
 
     @cached_property
     def _by_name(self) -> SortedHashes:

@@ -10,6 +10,7 @@ from nbloader.sources.labelled import composed
 from nbloader.storage.listing import PackedStrings
 
 _MOST_HASHED = 1024  # bytes, which no file's name exceeds
+_PATHS_AT_ONCE = 16384
 _ODD = 0x9E3779B97F4A7C15
 
 
@@ -62,6 +63,17 @@ def pack_paths(paths: Sequence[str], change: Callable[[str], str] = composed) ->
 
 
 def hash_names(paths: PackedStrings, suffixes: Collection[str]) -> NameHashes:
+    """Hashes some paths at a time, so that the arrays in between stay within the CPU's cache."""
+    parts = []
+    for first in range(0, len(paths) or 1, _PATHS_AT_ONCE):
+        offsets = paths.offsets[first : first + _PATHS_AT_ONCE + 1]
+        parts.append(
+            _hash_some(PackedStrings(paths.text[offsets[0] : offsets[-1]], offsets - offsets[0]), suffixes)
+        )
+    return NameHashes(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _hash_some(paths: PackedStrings, suffixes: Collection[str]) -> NameHashes:
     text, words = bytes_and_words(paths.text)
     starts, stops = starts_of_names(text, paths.offsets), paths.offsets[1:]
     suffix = suffix_lengths(words, starts, stops, suffixes)

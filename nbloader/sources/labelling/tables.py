@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from nbloader.sources.labelling.matching import Matcher, has_image_suffix
 from nbloader.sources.labelling.values import holds_names
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.split_names import NO_SPLIT, loose_splits, split_number, splits_of_siblings
+from nbloader.storage.listing import PackedStrings
 
 SAMPLE_ROWS = 200
 MOST_COLUMNS = 50_000
@@ -54,6 +56,8 @@ class Table:
         if isinstance(values, np.ndarray) and values.dtype.kind == "i":
             return list(map(str, values.tolist()))
         values = values.tolist() if isinstance(values, np.ndarray) else values
+        with suppress(TypeError):  # Most columns hold nothing but text.
+            return list(map(str.strip, values))
         return [value.strip() if isinstance(value, str) else cell_of(value) for value in values]
 
 
@@ -136,10 +140,10 @@ def _ids(table: Table, column: int) -> list[str]:
 
 
 def _read_labels(table: Table, roles: ColumnRoles, entries: Entries, spec: LoaderSpec) -> None:
-    columns = [
-        [sys.intern(cell) if isinstance(cell, str) else cell for cell in table.cells(column)]
-        for column in roles.labels
-    ]
+    columns = [table.cells(column) for column in roles.labels]
+    for cells, column in zip(columns, roles.labels, strict=True):
+        if isinstance(table.columns[column], PackedStrings):  # One string for each class saves memory.
+            cells[:] = map(sys.intern, cells)  # type: ignore[arg-type]
     names = [composed(table.names[column]) for column in roles.labels]
     for cells in columns:
         if _NESTED in cells:
@@ -249,6 +253,8 @@ def _choose(
         if plain_names[at] not in (*_ROW_NUMBERS, *taken) and not any(map(has_image_suffix, texts[at]))
     ]
     likely = likely or [at for at in others if not plain_names[at] and at > key]
+    if likely and plain_names[likely[0]] not in _LABEL_NAMES and _wants_only_columns(spec):
+        likely = []
     if len(likely) < 2:
         return ColumnRoles(key, likely, split)
     binary = [at for at in likely if _is_binary(table, at, key, matcher)]
@@ -328,6 +334,15 @@ def field_names(spec: LoaderSpec) -> list[str]:
         [fields]
         if isinstance(fields, str)
         else list(fields.values() if isinstance(fields, Mapping) else fields)
+    )
+
+
+def _wants_only_columns(spec: LoaderSpec) -> bool:
+    """Tells whether `fields` names columns and nothing needs a label, as for a test set's table."""
+    names = field_names(spec)
+    uses = (spec.folds, spec.val_fraction, spec.classes, spec.relabel, spec.label_separator)
+    return not (
+        {*FIELDS, "mask"}.issuperset(names) or "label" in names or any(uses) or spec.sampling == "balanced"
     )
 
 
