@@ -77,7 +77,7 @@ def run():
     )
     epoch_rate(cached)
     targets = {"pairs, no cache": (2, uncached), "pairs, from memory": (5, cached)}
-    rates = interleaved(stock | {name: warmed(each) for name, (_, each) in targets.items()})
+    rates = interleaved(stock | {name: warmed(each) for name, (_, each) in targets.items()}, rounds=3)
     yield Figure("stock", best_stock(rates), "pairs/s")
     for name, (target, _) in targets.items():
         yield Figure(
