@@ -1,4 +1,4 @@
-"""From a slider's change in the studio to its new picture, for 2-megapixel originals in S3."""
+"""Times the studio from the move of a slider to its new picture, for 2-megapixel originals in S3."""
 
 import contextlib
 import io

@@ -140,7 +140,8 @@ def test_a_table_shows_the_worst_mistakes(run, many):
 def test_the_label_tables_columns_sort_and_a_repeated_key_shows_once(run, pets):
     keys = [f"cat/{number:04}.jpg" for number in (0, 1, 2, 1)]
     frame = pd.DataFrame({"file": keys, "label": list("abab"), "age": [5, 30, 9, 30]})
-    gallery = run("%browse loader", loader=nbloader.load(pets, labels=frame, label_column="label"))
+    with pytest.warns(nbloader.NbloaderWarning, match="without a row"):
+        gallery = run("%browse loader", loader=nbloader.load(pets, labels=frame, label_column="label"))
     choose(gallery, sort_by="Sort by age")
     assert keys_of(gallery) == [keys[1], keys[2], keys[0]]
     assert "age 30" in text_of(gallery.grid.cells[0].content)
@@ -353,11 +354,11 @@ def test_from_s3_it_reads_two_pages_tries_again_and_saves_there(run):
 
         server.gate = gate
         gallery = run("%browse loader --edits s3://bucket/marks/edits.csv", loader=loader)
-        until(lambda: len(read) == 2 * PAGE - 1)
+        until(lambda: len(read) >= 2 * PAGE - 1)
         assert "Cannot be read" in text_of(gallery.grid.cells[3].content)
         refused.clear()
         click(gallery, gallery.next)
-        until(lambda: len(read) == 3 * PAGE - 1)
+        until(lambda: len(set(read)) >= 3 * PAGE - 1)
         click(gallery, gallery.previous)
         assert "<img" in gallery.grid.cells[3].content.value
         assert sorted(read) == sorted(objects)[: 3 * PAGE]

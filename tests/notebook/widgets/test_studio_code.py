@@ -32,7 +32,9 @@ def assert_code_matches(studio, dataset, pets, **variables):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset(studio_on, pets, preset):
     loader = nbloader.load(pets, transform=preset, size=40, exact=True)
-    assert_code_matches(studio_on(loader), loader.dataset, pets)
+    # torchvision has no letterbox, so the code takes that step from the dataset's transform.
+    plain = ImageFolder(pets, loader.dataset.transform) if preset == "letterbox" else None
+    assert_code_matches(studio_on(loader), loader.dataset, pets, plain=plain)
 
 
 def test_every_step_with_every_slider_moved(studio_on, pets):

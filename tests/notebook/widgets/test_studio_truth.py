@@ -9,6 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet18_Weights
 from torchvision.transforms import v2
 
 import nbloader
@@ -158,6 +159,24 @@ def test_to_magic_works_after_apply_and_no_variable_is_overwritten(studio_on, sh
     assert shell.user_ns["augmentation"] == "mine"
 
 
+def test_one_of_a_list_of_views_is_tuned_and_the_others_stay(studio_on, shell, run):
+    load = (
+        "small = T.Compose([T.Resize((8, 8))]); loader = nbloader.load(pets, views=['train', small], size=16)"
+    )
+    run(load)
+    loader, studio = shell.user_ns["loader"], studio_on(shell.user_ns["loader"])
+    studio.tuned_view.label = "View 2 of 2"
+    slide(studio, "Resize", "size", 12)
+    press(studio, studio.apply)
+    cell = text_of(studio.code)
+    for each in loader, eval(loader.to_code(), shell.user_ns):
+        assert [view.shape[1] for view in each.dataset[0][0]] == [16, 12]
+    press(studio, studio.reset)
+    assert [view.shape[1] for view in loader.dataset[0][0]] == [16, 8]
+    run(f"{load}\n{cell}")
+    assert [view.shape[1] for view in shell.user_ns["loader"].dataset[0][0]] == [16, 12]
+
+
 def test_a_shared_dataset_is_warned_of_before_apply(studio_on, shell, pets):
     dataset = ImageFolder(pets, v1.ToTensor())
     train, val = random_split(dataset, [24, 6])
@@ -227,6 +246,11 @@ POLICIES = {"RandAugment", "TrivialAugmentWide"}
 DATA = {
     "many sizes": ("images", lambda _: {"transform": "none"}, set()),
     "timm": ("images", lambda _: {"transform": timm_transform()}, set()),
+    "weights": (
+        "images",
+        lambda _: {"transform": ResNet18_Weights.DEFAULT.transforms(crop_size=32, resize_size=36)},
+        set(),
+    ),
     "boxes": ("images", lambda root: {"labels": root / "boxes.json"}, POLICIES),
     "letterbox": ("images", lambda root: {"labels": root / "boxes.json", "transform": "letterbox"}, POLICIES),
     "masks": ("images", lambda root: {"masks": root / "masks"}, POLICIES),
@@ -242,7 +266,7 @@ DATA = {
 def test_every_step_that_is_offered_works_on_the_whole_set(studio_on, kinds_of_data, name):
     folder, options, refused = DATA[name]
     options = options(kinds_of_data)
-    options |= {} if name in ("many sizes", "timm", "boxes") else {"size": 32}
+    options |= {} if name in ("many sizes", "timm", "weights", "boxes") else {"size": 32}
     loader = nbloader.load(kinds_of_data / folder, batch_size=1, num_workers=0, **options)
     studio = studio_on(loader)
     offered = [step for _, step in studio.step_list.menu.options if step]

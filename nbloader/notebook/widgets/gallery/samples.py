@@ -50,10 +50,7 @@ def splits_of(given: Any) -> list[SplitRows]:
             raise OptionError(
                 "This report no longer knows its loaders. Run the check again, and browse that."
             )
-        return [
-            SplitRows(name, each, getattr(given, "_rows", {}).get(name, np.arange(len(each))))
-            for name, each in given._datasets.items()
-        ]
+        return [SplitRows(name, each, given._rows[name]) for name, each in given._datasets.items()]
     several = given if isinstance(given, list | tuple) else [given]
     splits: list[SplitRows] = []
     for name, each in given.items() if isinstance(given, Mapping) else ((None, each) for each in several):

@@ -15,11 +15,13 @@ from torchvision.transforms import v2
 
 from nbloader.decode.forms import as_pil, describe
 from nbloader.errors import DecodeError, OptionError
+from nbloader.formatting import counted
 from nbloader.loader.dataset import ours
 from nbloader.notebook.widgets.gallery.samples import rows_with_class
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.draws import SteadyDraws, is_contained
 from nbloader.notebook.widgets.studio.steps import ImageForm, Step, transforms_of
+from nbloader.options.spec import HELD_OUT
 from nbloader.randomness import mix, seed_globals, seeded_globals
 from nbloader.reports import scaling, tiles
 from nbloader.reports.entries import entries_in
@@ -29,7 +31,7 @@ from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.timing import StageTimer
 from nbloader.transforms.failures import UserCodeError
-from nbloader.transforms.steps import is_albumentations, name_of
+from nbloader.transforms.steps import ViewTransforms, is_albumentations, name_of
 
 
 @dataclass(eq=False)
@@ -64,6 +66,7 @@ class DatasetAdapter(ABC):
     is_ours = False
     targets = ""  # "boxes" or "masks", where those follow the image
     remarks: tuple[str, ...] = ()
+    view, view_count = 0, 1  # where each view has a transform of its own
 
     def __init__(self, loader: Any, dataset: Any, rows: np.ndarray, attribute: str) -> None:
         self.loader, self.dataset, self.rows, self.attribute = loader, dataset, rows, attribute
@@ -102,6 +105,10 @@ class DatasetAdapter(ABC):
         if getattr(self.loader, "_iterator", None) is not None:
             self.loader._iterator = None  # torch's persistent workers hold the dataset as it was.
 
+    def assignment(self, variable: str) -> str:
+        """Returns the code that does what `assign` does."""
+        return f"{self.attribute} = {variable}"
+
     def restore(self) -> None:
         self.assign(self.first_transform)
 
@@ -110,7 +117,7 @@ class ListOfSteps(list[Any]):
     """Is a list that can carry the attribute `own_steps`."""
 
 
-def adapter_for(loader: Any, name: str) -> DatasetAdapter:
+def adapter_for(loader: Any, name: str, view: int = 0) -> DatasetAdapter:
     """Finds the dataset whose transform the studio changes, behind what the user named."""
     dataset, subsets = unwrapped(loader)
     name += ".dataset" * len(subsets)
@@ -129,6 +136,8 @@ def adapter_for(loader: Any, name: str) -> DatasetAdapter:
         rows = rows if indices is None else rows[np.asarray(indices, np.int64)]
     if not len(rows):
         raise OptionError(f"{about} has no samples to show.")
+    if ours(dataset) and isinstance(dataset.transform, ViewTransforms):
+        return ViewAdapter(loader, dataset, rows, name, view)
     return (PipelineAdapter if ours(dataset) else ForeignAdapter)(loader, dataset, rows, f"{name}.transform")
 
 
@@ -167,7 +176,13 @@ class PipelineAdapter(DatasetAdapter):
     def __init__(self, loader: Any, dataset: Any, rows: np.ndarray, attribute: str) -> None:
         super().__init__(loader, dataset, rows, attribute)
         self._first_assigned = dataset.assigned_transform
-        has_masks = "mask" in dataset.pipeline_with(None).kinds
+        self._one_view = copy.copy(dataset)  # Each tile of the grid is a draw of its own.
+        self._one_view.spec = dataset.spec.replace(views=None)
+        if isinstance(dataset.spec.views, int) and dataset.index.split not in HELD_OUT:
+            self.remarks = (
+                f"The loader gives {counted(dataset.spec.views, 'view')} of each image, drawn as these are.",
+            )
+        has_masks = "mask" in self._one_view.pipeline_with(None).kinds
         self.targets = "boxes" if dataset.has_boxes else "masks" if has_masks else ""
 
     def restore(self) -> None:
@@ -182,7 +197,7 @@ class PipelineAdapter(DatasetAdapter):
         return self.rows[rows_with_class(self.dataset.index, number)[self.rows]]
 
     def originals(self, rows: Sequence[int], sides: Sequence[int], job: Job) -> Iterator[Original | str]:
-        pipeline = replace(self.dataset.pipeline_with(None), transform=None)
+        pipeline = replace(self._one_view.pipeline_with(None), transform=None)
         for fetched in pipeline.fetched(rows, private=True):
             try:
                 drawn = {side: original_tile(pipeline, fetched, self.names, side) for side in sides}
@@ -191,7 +206,7 @@ class PipelineAdapter(DatasetAdapter):
                 yield f"{fetched.key} does not decode, and is left out here."
 
     def maker(self, steps: list[Step], job: Job) -> MakeFields:
-        pipeline = self.dataset.pipeline_with(self.composed(steps) if steps else [])
+        pipeline = self._one_view.pipeline_with(self.composed(steps) if steps else [])
         pipeline.transform.streams = [step.stream for step in steps]
 
         def run_unfused(samples: list[Sample], timer: StageTimer) -> None:
@@ -199,9 +214,36 @@ class PipelineAdapter(DatasetAdapter):
                 seed, sample.seed = sample.seed, None
                 with _steady_draws(steps, seed or 0, job) as entering:
                     pipeline.transform.apply_unfused(sample, timer, entering)
-                sample.seed = seed  # Fused steps may follow.
 
         return lambda original, seed: pipeline.make_one(original.given, seed, run_unfused).fields
+
+
+class ViewAdapter(PipelineAdapter):
+    """Wraps one view of a dataset that was loaded with a list of them."""
+
+    def __init__(self, loader: Any, dataset: Any, rows: np.ndarray, name: str, view: int) -> None:
+        self.view_count, self._name = len(dataset.spec.views), name
+        self.view = min(view, self.view_count - 1)
+        super().__init__(loader, dataset, rows, f"{name}.transform.views[{self.view}]")
+        self._first_assigned = dataset.spec.views[self.view]
+
+    @property
+    def transform(self) -> Any:
+        return self.dataset.transform.views[self.view]
+
+    def assign(self, transform: Any) -> None:
+        views = list(self.dataset.spec.views)
+        views[self.view] = transform
+        self.dataset.spec = self.dataset.spec.replace(views=views)
+        super().assign("auto")
+
+    def assignment(self, variable: str) -> str:
+        return (
+            f"views = list({self._name}.spec.views)\n"
+            f"views[{self.view}] = {variable}\n"
+            f"{self._name}.spec = {self._name}.spec.replace(views=views)\n"
+            f'{self._name}.transform = "auto"'
+        )
 
 
 class ForeignAdapter(DatasetAdapter):

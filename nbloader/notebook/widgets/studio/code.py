@@ -74,7 +74,7 @@ def source_of(step: Any) -> str | None:
 
 
 def code_for(transform: Any, first: Any, attribute: str, variable: str) -> str:
-    """Returns a cell that builds the transform in a variable, and assigns it to the dataset's attribute.
+    """Returns code that builds the transform in a variable. `attribute` spells the dataset's present one.
 
     `first` is the transform that the notebook itself gives the dataset, and that has the user's own steps.
     """
@@ -91,7 +91,8 @@ def code_for(transform: Any, first: Any, attribute: str, variable: str) -> str:
             lines.append(f"    own_steps[{own.place_of(step)}],  # {name_of(step)}")
             needs_own = True
 
-    before, after = [], [f"{attribute} = {variable}"]
+    before: list[str] = []
+    after: list[str] = []
     if needs_own:
         places = ", ".join(attribute + place for place in own.places)
         names = ", ".join(f'"{type(step).__name__}"' for step in own)
@@ -99,7 +100,7 @@ def code_for(transform: Any, first: Any, attribute: str, variable: str) -> str:
             f'own_steps = getattr({attribute}, "own_steps", None) or [{places}]',
             f'assert [type(step).__name__ for step in own_steps] == [{names}], "Open the studio again"',
         ]
-        after.insert(0, f"{variable}.own_steps = own_steps  # so that this cell can run again")
+        after = [f"{variable}.own_steps = own_steps  # so that this cell can run again"]
     if type(transform).__name__ == "ByKeyword":
         writer.modules |= {"np", "Image", "v2"}
         before, opening, closing = [_BY_KEYWORD, *before], "ByKeyword([", "])"

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -38,8 +39,8 @@ class Studio(Panel):
         self._streams = count(1000, _STREAMS_A_STEP)
         self._images = self._draws = 0
         self._needs_still = True
-        self._is_out_of_date = False
-        self._made: list[Any] = []  # the transforms of Apply and of the generated cell
+        self._is_out_of_date = self._is_filling = False
+        self._made: dict[int, list[Any]] = defaultdict(list)  # by Apply and the generated cell, for each view
         self.step_list = StepList(self, self._steps_changed, self._add)
         self.runner.on_failure = self._show_failure
 
@@ -49,6 +50,7 @@ class Studio(Panel):
         self.new_draws = self.button("New draws", "Augment these images anew", self._next_draws)
         self.new_images = self.button("New images", "Show other images", self._next_images)
         self.only_class, self.view = widgets.Dropdown(tooltip="Class"), widgets.Dropdown(tooltip="View")
+        self.tuned_view = widgets.Dropdown(tooltip="The view whose steps are shown")
         self._title = parts.html("nbl-title", "nbl-grow")
         self.shared, self.news = parts.html(), parts.html()
         self.picture = widgets.Image(format="jpeg")
@@ -60,11 +62,12 @@ class Studio(Panel):
 
         self._use(adapter)
         for menu in (self.only_class, self.view):
-            menu.observe(self.handler(lambda _: self._render(at_once=True)), "value")
+            menu.observe(self.handler(lambda _: self._is_filling or self._render(at_once=True)), "value")
+        self.tuned_view.observe(self.handler(lambda _: self._is_filling or self._switch_view()), "value")
         tools = parts.row(self.view, self.only_class, parts.row(self.new_draws, self.new_images))
         stage = parts.row(self.drawn, self.status.box, kind="nbl-stage")
         self.lay_out(
-            parts.row(self._title, parts.row(self.state, self.reset, self.apply)),
+            parts.row(self._title, self.tuned_view, parts.row(self.state, self.reset, self.apply)),
             self.shared,
             self.news,
             parts.row(self.step_list.box, parts.column(tools, stage, kind="nbl-views"), kind="nbl-editor"),
@@ -92,14 +95,18 @@ class Studio(Panel):
         followed = [
             (f"Image {row + 1}, step by step", row) for row in range(min(ORIGINALS, len(adapter.rows)))
         ]
-        for menu, options in (
-            (self.only_class, [("All classes", -1), *classes]),
-            (self.view, [("Grid", -1), *followed]),
+        views = [(f"View {view + 1} of {adapter.view_count}", view) for view in range(adapter.view_count)]
+        self._is_filling = True
+        for menu, options, index in (
+            (self.only_class, [("All classes", -1), *classes], 0),
+            (self.view, [("Grid", -1), *followed], 0),
+            (self.tuned_view, views, adapter.view),
         ):
             if tuple(options) != tuple(menu.options):
                 menu.options = options
-                menu.index = 0
-        parts.show(self.only_class, when=bool(classes))
+                menu.index = index
+            parts.show(menu, when=len(options) > 1)
+        self._is_filling = False
         about = f"{self._name.text} · {counted(len(adapter.rows), 'image')}"
         parts.write(self._title, markup.heading("Augmentation studio", about))
         self._warn_of_sharing()
@@ -119,6 +126,13 @@ class Studio(Panel):
         self._images += 1
         self._render(at_once=True)
 
+    def _switch_view(self) -> None:
+        code, was_applied = self._code(), self.step_list.steps == self._applied_steps
+        self.runner.abandon()
+        self._use(adapter_for(self.adapter.loader, self._name.text, self.tuned_view.value))
+        self._tell("" if was_applied else "The other view's changes were not applied.", earlier=code)
+        self.step_list.set(self._first_steps, anew=True)
+
     def _apply(self) -> None:
         wanted = _signature(transforms_of(self.step_list.steps))
         self._catch_up()  # A running cell may have changed the loader.
@@ -131,7 +145,7 @@ class Studio(Panel):
             transform.own_steps = own
         self.adapter.assign(transform)
         self.shell.push({variable: transform})  # to_magic() and to_code() spell a transform by its variable.
-        self._made.append(transform)
+        self._made[self.adapter.view].append(transform)
         self._applied_steps, self._in_use, self._needs_still = self.step_list.steps, flatten(transform), True
         self._tell("")
         self._steps_changed()
@@ -155,7 +169,7 @@ class Studio(Panel):
         try:
             loader = self._name.value()
             is_same = loader is self.adapter.loader and unwrapped(loader)[0] is self.adapter.dataset
-            adapter = self.adapter if is_same else adapter_for(loader, name)
+            adapter = self.adapter if is_same else adapter_for(loader, name, self.adapter.view)
         except OptionError as error:
             self._is_out_of_date = True
             self._tell(f"This studio is out of date, and can apply nothing. {error}", markup.WARNING)
@@ -194,14 +208,17 @@ class Studio(Panel):
 
     def _follow_transform(self) -> None:
         transform, steps, code = self.adapter.transform, self.step_list.steps, self._code()
-        self._in_use, self._needs_still = flatten(transform), True
+        before, self._in_use, self._needs_still = self._in_use, flatten(transform), True
         own = [step for step in self._in_use if not source_of(step)]
         if list(map(id, own)) == list(map(id, OwnSteps.of(self._own_source))):
-            self._made.append(transform)
+            self._made[self.adapter.view].append(transform)
             if _signature(self._in_use) == _signature(transforms_of(steps)):
                 self._applied_steps = steps
                 self._tell("")
                 self._steps_changed()
+                return
+            if _signature(self._in_use) == _signature(before):  # The same steps were only built anew.
+                self._show_state()
                 return
         else:
             self._own_source = transform
@@ -250,14 +267,16 @@ class Studio(Panel):
         ours = (
             name
             for name, value in list(variables.items())
-            if re.fullmatch(rf"{_VARIABLE}(_\d+)?", name) and any(value is each for each in self._made)
+            if re.fullmatch(rf"{_VARIABLE}(_\d+)?", name)
+            and any(value is each for each in self._made[self.adapter.view])
         )
         numbered = (_VARIABLE if number == 1 else f"{_VARIABLE}_{number}" for number in count(1))
         return next(ours, None) or next(name for name in numbered if name not in variables)
 
     def _code(self) -> str:
-        transform = self.adapter.composed(self.step_list.steps)
-        return code_for(transform, self._own_source, self.adapter.attribute, self._variable())
+        transform, variable = self.adapter.composed(self.step_list.steps), self._variable()
+        code = code_for(transform, self._own_source, self.adapter.attribute, variable)
+        return f"{code}\n{self.adapter.assignment(variable)}"
 
     def _steps_changed(self) -> None:
         self._render()
