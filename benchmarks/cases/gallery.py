@@ -57,7 +57,7 @@ def run():
         times, reads = [], []
         for turn in range(1, PAGES + 1):
             time.sleep(1)  # The next page's reads end.
-            before = proxy.requests
+            before = dataset.index.store.stats.reads
 
             def jump(page=3 * turn + 1):
                 gallery.page_number.value = page
@@ -66,10 +66,10 @@ def run():
             times.append(seconds(jump))
             assert sum(bool(each.thumbnail.uri) for each in gallery.grid.shown) == PAGE
             time.sleep(1)
-            reads.append(proxy.requests - before)
+            reads.append(dataset.index.store.stats.reads - before)
         detail = f"never read before; slowest of {PAGES}: {max(times):.2f} s"
         yield Figure("a page of 48", statistics.median(times), "s", at_most=1, detail=detail)
-        yield Figure("requests for a page and the next", max(reads), "requests", at_most=2 * PAGE)
+        yield Figure("reads for a page and the next", max(reads), "images", at_most=2 * PAGE)
         yield Figure("the next page", seconds(lambda: (gallery.next.click(), gallery.wait())), "s")
 
         filters = {

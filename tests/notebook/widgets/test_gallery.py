@@ -354,14 +354,14 @@ def test_from_s3_it_reads_two_pages_tries_again_and_saves_there(run):
 
         server.gate = gate
         gallery = run("%browse loader --edits s3://bucket/marks/edits.csv", loader=loader)
-        until(lambda: len(read) >= 2 * PAGE - 1)
+        until(lambda: len(set(read)) >= 2 * PAGE - 1)
         assert "Cannot be read" in text_of(gallery.grid.cells[3].content)
         refused.clear()
         click(gallery, gallery.next)
         until(lambda: len(set(read)) >= 3 * PAGE - 1)
         click(gallery, gallery.previous)
         assert "<img" in gallery.grid.cells[3].content.value
-        assert sorted(read) == sorted(objects)[: 3 * PAGE]
+        assert sorted(set(read)) == sorted(objects)[: 3 * PAGE]  # A slow read may be sent twice.
         click(gallery, gallery.grid.cells[3].drop)
         assert b"a/003.jpg,true" in server.objects["marks/edits.csv"]
 

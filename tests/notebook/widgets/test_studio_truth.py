@@ -299,4 +299,4 @@ def test_masks_are_drawn_over_the_images_and_follow_the_steps(studio_on, tmp_pat
     original, flipped, *_ = studio.rendering.tiles
     assert original.image[:, :40].any() and not original.image[:, 70:].any()
     assert flipped.image[:, -40:].any() and not flipped.image[:, :70].any()
-    assert original.legend == flipped.legend and set(flipped.legend) == {"sky", "road"}
+    assert original.legend == flipped.legend and set(flipped.legend) == {"sky (clear)", "road"}

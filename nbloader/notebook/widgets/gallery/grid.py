@@ -1,7 +1,7 @@
 """Shows a page of thumbnails with their captions, and one original in front of it."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable
+from itertools import count, groupby
 from typing import NamedTuple
 
 import ipywidgets as widgets
@@ -14,6 +14,8 @@ from nbloader.notebook.widgets.gallery.samples import PAGE
 from nbloader.notebook.widgets.gallery.thumbnails import Thumbnail
 from nbloader.reports import markup
 
+_SCROLL_TO_TOP = "this.closest('.nbl-pages')?.firstChild.scrollTo(0, 0)"
+
 
 class ShownSample(NamedTuple):
     """Holds what the page says about one sample."""
@@ -24,6 +26,7 @@ class ShownSample(NamedTuple):
     thumbnail: Thumbnail
     captions: list[tuple[str, str]]  # names and values; a name may be empty
     group: int | None = None
+    split: str = ""  # only where the page mixes several
 
 
 class GridCell:
@@ -51,10 +54,12 @@ class ThumbnailGrid:
     def __init__(self, on_open: Callable[[int], None], on_drop: Callable[[int], None]) -> None:
         self.shown: list[ShownSample] = []
         self.cells: list[GridCell] = []
-        self.box = parts.column(kind="nbl-pages")
+        self.page, self._script = widgets.Box(), parts.html("nbl-style")
+        self.box = parts.column(self.page, self._script, kind="nbl-pages")
         self._on_open, self._on_drop = on_open, on_drop
         self._layout, self._style = widgets.Layout(), widgets.ButtonStyle()
-        self._boxes: list[widgets.Box] = []
+        self._groups: list[widgets.Box] = []
+        self._turns = count()
 
     def show(self, shown: list[ShownSample], mark_of: Callable[[str], Mark]) -> None:
         self.shown = shown
@@ -68,27 +73,25 @@ class ThumbnailGrid:
         for group, places in groupby(range(len(shown)), lambda place: shown[place].group):
             boxes = [self.cells[place].box for place in places]
             if group is not None and len(boxes) > 1:
-                groups.append(self._box(boxes, "nbl-copies"))
+                groups.append(widgets.Box(boxes, layout=self._layout, _dom_classes=["nbl-copies"]))
                 boxes = groups[-1:]
             children += boxes
-        # A new box starts scrolled to its top.
-        page = self._box(children, "nbl-findings" if groups else "nbl-thumbnails")
-        self.box.children, old, self._boxes = [page], self._boxes, [page, *groups]
+        self.page.children, old, self._groups = children, self._groups, groups
+        parts.set_class(self.page, "nbl-findings", bool(groups))
+        parts.set_class(self.page, "nbl-thumbnails", not groups)
         for box in old:
             box.close()
+        self._script.value = parts.script(f"{_SCROLL_TO_TOP} // {next(self._turns)}")
 
     def show_marks(self, mark_of: Callable[[str], Mark]) -> None:
         for cell, sample in zip(self.cells, self.shown, strict=False):
             cell.content.value = markup.block(_cell_html(sample, mark_of(sample.key)))
 
     def close(self) -> None:
-        for widget in (*(cell.box for cell in self.cells), *self._boxes):
+        for widget in (*(cell.box for cell in self.cells), *self._groups):
             parts.close(widget)
         self._layout.close()
         self._style.close()
-
-    def _box(self, children: Sequence[widgets.Widget], kind: str) -> widgets.Box:
-        return widgets.Box(children, layout=self._layout, _dom_classes=[kind])
 
 
 class OriginalView:
@@ -135,7 +138,9 @@ def _cell_html(sample: ShownSample, mark: Mark) -> markup.Html:
     lines = [_line("nbl-label", _label_html(sample.label, mark), mark.new_label or sample.label)] * bool(
         sample.label or mark.new_label
     )
-    lines.append(_line("nbl-caption", markup.join(name), sample.key))
+    lines.append(
+        _line("nbl-caption", markup.join(f"{sample.split} · " * bool(sample.split), name), sample.key)
+    )
     for column, value in sample.captions:
         if value:
             text = markup.join(markup.muted(f"{column} "), value) if column else markup.join(value)

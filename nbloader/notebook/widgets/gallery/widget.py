@@ -249,14 +249,16 @@ class Gallery(Panel):
             file = [("Split", split.name), ("File", byte_size(int(split.dataset.index.objects.sizes[row])))]
             captions, columns = [*file, ("Finding", detail)], samples.column_names
         else:
-            in_split = split.name if len(samples.splits) > 1 and wanted.split is None else ""
-            captions = [("", " · ".join(filter(None, [in_split, detail])))]
+            captions = [("", detail)]
             usual = [name for name in samples.table_columns if name not in ("path", "label", "class")]
             chosen = [name for name in (wanted.sort_by, wanted.column) if name and name != KEY]
             columns = list(dict.fromkeys([*chosen, *usual]))[:_MOST_CAPTIONS]
         captions += [(name, samples.cell(name, number)) for name in columns]
         group = None if filtered.groups is None else int(filtered.groups[at])
-        return ShownSample(at, samples.keys[number], samples.label(number), thumbnail, captions, group)
+        in_split = split.name if len(samples.splits) > 1 and wanted and wanted.split is None else ""
+        return ShownSample(
+            at, samples.keys[number], samples.label(number), thumbnail, captions, group, in_split
+        )
 
     def _show(self, loaded: _LoadedPage) -> None:
         is_first, filtered, page = self.loaded is None, loaded.filtered, loaded.page

@@ -54,10 +54,11 @@ class Studio(Panel):
         self._title = parts.html("nbl-title", "nbl-grow")
         self.shared, self.news = parts.html(), parts.html()
         self.picture = widgets.Image(format="jpeg")
+        self._legend = parts.html("nbl-narrow-only")  # The picture's own is too small there.
         self.histogram, self.remarks = parts.html("nbl-histogram"), parts.html()
         self.code, self.new_cell = parts.html(), parts.NewCellButton()
         self.new_cell.button.on_click(self.handler(lambda _: self.new_cell.insert(self._code())))
-        self.drawn = parts.column(self.picture, self.histogram, self.remarks)
+        self.drawn = parts.column(self.picture, self._legend, self.histogram, self.remarks)
         parts.show(self.drawn, when=False)
 
         self._use(adapter)
@@ -307,6 +308,7 @@ class Studio(Panel):
     def _show(self, rendering: Rendering) -> None:
         self.rendering = rendering
         self.picture.value = rendering.jpeg
+        parts.write(self._legend, markup.legend(tiles.legend_of(rendering.tiles)))
         parts.write(self.histogram, rendering.histogram)
         rules = self._renderer.rules
         warnings = [
