@@ -20,7 +20,7 @@ from nbloader.transforms.geometry import Crop, Flip, Move, Pad, Resize, Warp
 #: A JPEG is decoded smaller only while the crop stays this many times the output. Below, detail is lost.
 OVERSAMPLING = 2
 #: Up to this many pixels, read and written, our plain loop resizes in less time than it takes to call torch.
-_SMALL = 2500
+_SMALL = 3000
 #: A Gaussian is cut at this many deviations, beyond which it weighs a thirtieth of a level.
 _BLUR_REACH = 3.8
 
@@ -100,7 +100,8 @@ class FusedImage:
 
     @property
     def channels(self) -> int:
-        self.decode()
+        if self._encoded is not None:
+            self._part()
         return self._array.shape[2]  # type: ignore[no-any-return]
 
     @property
@@ -168,8 +169,9 @@ class FusedImage:
         out = np.empty((len(planes), move.height, move.width), np.float32)
         if mode == "nearest" or move.is_whole_shift:
             places = move.places(self.width, self.height).reshape(-1)
-            for plane, level, result in zip(planes, colour.tolist(), out, strict=True):
-                kernels.gather(plane.reshape(-1), places, level, result.reshape(-1))
+            kernels.gather(planes.reshape(len(out), -1), places, colour, out.reshape(len(out), -1))
+        elif as_pillow and self.has_levels and len(planes) == 3:
+            kernels.warp_rgb_levels(planes, move.points(), colour, mode == "bicubic", out)
         else:
             if mode == "bicubic":
                 kernels.warp_bicubic(planes, move.points(), colour, out)

@@ -114,7 +114,7 @@ class Warp(NamedTuple):
 
     def places(self, width: int, height: int) -> np.ndarray:
         """Returns the nearest pixel of a flat plane for each pixel of the result, or -1 if none."""
-        places = np.empty((self.height, self.width), np.int64)
+        places = np.empty((self.height, self.width), np.int32)
         kernels.nearest_places(self.points(), width, height, places)
         return places
 

@@ -18,6 +18,7 @@ _LEVELS = "Array(uint8, 3, 'C', readonly=True)"
 _PLANES, _TABLE, _ROW = "float32[:, :, ::1]", "float32[:, ::1]", "float32[::1]"
 _0, _HALF, _1, _255 = float32(0), float32(0.5), float32(1), float32(255)
 _U1, _U2, _U3 = uint64(1), uint64(2), uint64(3)
+_BLOCK = 512  # values that are worked on at once, so that they stay in the first cache
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE, PILLOW_GREY = range(5)
 #: What a bilinear warp does within a pixel of the border: Pillow repeats the edge, and torch fades it out.
@@ -121,6 +122,17 @@ def resize(pixels: Array, cubic: bool, out: Array) -> None:
             for tap in range(taps):
                 whole[tap] = int(weights[x, tap] * (1 << bits) + (0.5 if weights[x, tap] > 0 else -0.5))
             for y in range(source.shape[0]):
+                if source.shape[2] == 3:
+                    red = green = blue = 1 << (bits - 1)
+                    for tap in range(taps):
+                        column = uint64(first + tap)
+                        red += whole[tap] * source[y, column, 0]
+                        green += whole[tap] * source[y, column, 1]
+                        blue += whole[tap] * source[y, column, 2]
+                    result[x, y, 0] = min(max(red >> bits, 0), 255)
+                    result[x, y, 1] = min(max(green >> bits, 0), 255)
+                    result[x, y, 2] = min(max(blue >> bits, 0), 255)
+                    continue
                 for channel in range(source.shape[2]):
                     level = 1 << (bits - 1)
                     for tap in range(taps):
@@ -196,7 +208,9 @@ def map_range(values: Array, low: Array, high: Array, gain: Array, offset: Array
     """Applies a gain and an offset, up to `top`, to the values from `low` and below `high`, in place."""
     for at in range(len(values)):
         value = values[at]
-        values[at] = min(value * gain + offset, top) if (value >= low) & (value < high) else value
+        is_within = (value >= low) & (value < high)
+        value = value * (gain if is_within else _1) + (offset if is_within else _0)
+        values[at] = min(value, top if is_within else float32(np.inf))
 
 
 @kernel(_ROW, *["float32"] * 4)
@@ -242,30 +256,40 @@ def blur(planes: Array, sigma: Array, across: int, down: int, out: Array) -> Non
         bell[far] = np.exp(-0.5 * (far / sigma) ** 2)
         sum_across += float32(2) * bell[far] if far <= across else _0
         sum_down += float32(2) * bell[far] if far <= down else _0
-    padded = np.empty(width + 2 * across, float32)
-    middle = padded[across : across + width]
+    # Both passes run along the flat, padded plane in blocks, since a row is too short for vectors to pay.
+    stride, rows = width + 2 * across, 4 * _BLOCK // width + 1
+    padded = np.empty((height + 2 * down) * stride, float32)
+    column_sums, sums = np.empty(rows * stride, float32), np.empty(rows * stride, float32)
+    source, result = planes.reshape(-1), out.reshape(-1)
+
+    def weigh(
+        values: Array, first: int, count: int, step: int, reach: int, total: Array, into: Array
+    ) -> None:
+        centre, weight = values[first:], _1 / total
+        for at in range(count):
+            into[at] = centre[at] * weight
+        for far in range(1, reach + 1):
+            before, after, weight = values[first - far * step :], values[first + far * step :], bell[far] / total
+            for at in range(count):
+                into[at] += (before[at] + after[at]) * weight
+
     for channel in range(channels):
-        for y in range(height):
-            row, result, weight = planes[channel, y], out[channel, y], _1 / sum_down
-            for x in range(width):
-                middle[x] = row[x] * weight
-            for far in range(1, down + 1):
-                above, below = (
-                    planes[channel, abs(y - far)],
-                    planes[channel, height - 1 - abs(height - 1 - y - far)],
-                )
-                weight = bell[far] / sum_down
-                for x in range(width):
-                    middle[x] += (above[x] + below[x]) * weight
-            for far in range(1, across + 1):
-                padded[across - far], padded[across + width - 1 + far] = middle[far], middle[width - 1 - far]
-            weight = _1 / sum_across
-            for x in range(width):
-                result[x] = middle[x] * weight
-            for far in range(1, across + 1):
-                left, right, weight = uint64(across - far), uint64(across + far), bell[far] / sum_across
+        for y in range(height + 2 * down):
+            reflected = height - 1 - abs(height - 1 - abs(y - down))
+            row, start = uint64((channel * height + reflected) * width), uint64(y * stride + across)
+            for x in range(uint64(width)):
+                padded[start + x] = source[row + x]
+            last = uint64(width - 1)
+            for far in range(_U1, uint64(across + 1)):
+                padded[start - far], padded[start + last + far] = source[row + far], source[row + last - far]
+        for top in range(0, height, rows):
+            count = min(rows, height - top)
+            weigh(padded, (top + down) * stride, count * stride, stride, down, sum_down, column_sums)
+            weigh(column_sums, across, count * stride - 2 * across, 1, across, sum_across, sums)
+            for y in range(count):
+                row, start = uint64((channel * height + top + y) * width), uint64(y * stride)
                 for x in range(uint64(width)):
-                    result[x] += (padded[left + x] + padded[right + x]) * weight
+                    result[row + x] = sums[start + x]
 
 
 @kernel(_PLANES, "float32", "float32", "boolean", _PLANES)
@@ -311,7 +335,7 @@ def source_points(matrix: Array, points: Array) -> None:
             xs[x], ys[x] = (a * across + (b * down + c)) * scale, (d * across + (e * down + f)) * scale
 
 
-@kernel(_PLANES, "int64", "int64", "int64[:, ::1]")
+@kernel(_PLANES, "int64", "int64", "int32[:, ::1]")
 def nearest_places(points: Array, width: int, height: int, out: Array) -> None:
     """Finds the pixel that each point lies in, as a place in a flat plane. It is -1 outside."""
     xs, ys, places = points[0].reshape(-1), points[1].reshape(-1), out.reshape(-1)
@@ -319,14 +343,24 @@ def nearest_places(points: Array, width: int, height: int, out: Array) -> None:
     for at in range(len(places)):
         x, y = xs[at], ys[at]
         inside = (x >= _0) & (x < right) & (y >= _0) & (y < bottom)
-        places[at] = np.int32(y) * width + np.int32(x) if inside else -1
+        place = np.int32(np.int32(y) * width + np.int32(x))
+        places[at] = place if inside else np.int32(-1)
 
 
-@kernel(_ROW, "int64[::1]", "float32", _ROW)
-def gather(plane: Array, places: Array, fill: Array, out: Array) -> None:
-    for at in range(len(places)):
-        value = plane[uint64(max(places[at], 0))]
-        out[at] = value if places[at] >= 0 else fill
+@kernel(_TABLE, "int32[::1]", _ROW, _TABLE)
+def gather(planes: Array, places: Array, fill: Array, out: Array) -> None:
+    """Fetches the values at the places of each flat plane."""
+    if len(planes) == 3:  # Unrolled, it reads and tests each place only once.
+        for at in range(len(places)):
+            if places[at] < 0:
+                out[0, at], out[1, at], out[2, at] = fill[0], fill[1], fill[2]
+            else:
+                place = uint64(places[at])
+                out[0, at], out[1, at], out[2, at] = planes[0, place], planes[1, place], planes[2, place]
+        return
+    for channel in range(len(planes)):
+        for at in range(len(places)):
+            out[channel, at] = fill[channel] if places[at] < 0 else planes[channel, uint64(places[at])]
 
 
 @kernel(_PLANES, _PLANES, _ROW, "int64", _PLANES)
@@ -400,3 +434,73 @@ def warp_bicubic(planes: Array, points: Array, fill: Array, out: Array) -> None:
                 near = source[channel, row + x1] * u1 + source[channel, row + x2] * u2
                 value += (near + (source[channel, row + x0] * u0 + source[channel, row + x3] * u3)) * vs[tap]
             result[channel, at] = value
+
+
+@kernel(_PLANES, _PLANES, _ROW, "boolean", _PLANES)
+def warp_rgb_levels(planes: Array, points: Array, fill: Array, cubic: bool, out: Array) -> None:
+    """Does what the two warps above do for Pillow's RGB, several times faster.
+
+    Fetching is what cannot be vectorised, so two neighbouring pixels are packed into each word that is fetched.
+    """
+    height, width = planes.shape[1:]
+    source, result = planes.reshape(3, -1), out.reshape(3, -1)
+    xs, ys = points[0].reshape(-1), points[1].reshape(-1)
+    stride, taps = width + 4, 4 if cubic else 2
+    packed = np.empty((height + 4) * stride + 1, np.uint32)  # The edge is repeated twice on each side.
+    for y in range(height + 4):
+        row, start = uint64(min(max(y - 2, 0), height - 1) * width), uint64(y * stride + 2)
+        for x in range(uint64(width)):
+            red, green = np.int32(source[0, row + x] + _HALF), np.int32(source[1, row + x] + _HALF)
+            packed[start + x] = red | green << 8 | np.int32(source[2, row + x] + _HALF) << 16
+        last = start + uint64(width - 1)
+        packed[start - _U1] = packed[start - _U2] = packed[start]
+        packed[last + _U1] = packed[last + _U2] = packed[last]
+    pairs = np.empty(len(packed) - 1, uint64)
+    halves = pairs.view(np.uint32)
+    for at in range(uint64(len(pairs))):
+        halves[_U2 * at], halves[_U2 * at + _U1] = packed[at], packed[at + _U1]
+
+    places, fetched = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK, uint64)
+    weights, pixels = np.empty((2, 4, _BLOCK), float32), fetched.view(np.uint32)
+    sums = np.empty((3, _BLOCK), float32)
+    right, bottom = float32(width), float32(height)
+
+    def level(pixel: Array, shift: int) -> Array:
+        return float32(np.int32(pixel >> shift & 255))
+
+    for first in range(0, len(xs), _BLOCK):
+        start, count = uint64(first), uint64(min(_BLOCK, len(xs) - first))
+        for at in range(count):
+            x, y = xs[start + at], ys[start + at]
+            inside = (x >= _0) & (x < right) & (y >= _0) & (y < bottom)
+            x, y = (x - _HALF if inside else _0), (y - _HALF if inside else _0)
+            left, top = np.floor(x), np.floor(y)
+            places[at] = (np.int32(top) + 3 - taps // 2) * stride + np.int32(left) + 3 - taps // 2
+            weights[0, 1, at], weights[1, 1, at] = x - left, y - top
+        for axis in range(2):
+            w0, w1, w2, w3 = weights[axis, 0], weights[axis, 1], weights[axis, 2], weights[axis, 3]
+            for at in range(count):
+                t, rest = w1[at], _1 - w1[at]
+                w0[at] = -t * rest * rest if cubic else rest
+                w1[at] = _1 - t * t * (_1 + rest) if cubic else t
+                w2[at], w3[at] = _1 - rest * rest * (_1 + t), -t * t * rest
+        sums.fill(0)
+        reds, greens, blues = sums[0], sums[1], sums[2]
+        for down in range(taps):
+            for across in range(0, taps, 2):
+                offset = uint64(down * stride + across)
+                for at in range(count):
+                    fetched[at] = pairs[places[at] + offset]
+                of_row, of_left, of_right = weights[1, down], weights[0, across], weights[0, across + 1]
+                for at in range(count):
+                    one, other = pixels[_U2 * at], pixels[_U2 * at + _U1]
+                    u, v = of_left[at] * of_row[at], of_right[at] * of_row[at]
+                    reds[at] += level(one, 0) * u + level(other, 0) * v
+                    greens[at] += level(one, 8) * u + level(other, 8) * v
+                    blues[at] += level(one, 16) * u + level(other, 16) * v
+        for channel in range(3):
+            values, plane, outside = sums[channel], result[channel], fill[channel]
+            for at in range(count):
+                x, y = xs[start + at], ys[start + at]
+                value = min(max(np.floor(values[at] + float32(0.001)), _0), _255)  # Pillow rounds down.
+                plane[start + at] = value if (x >= _0) & (x < right) & (y >= _0) & (y < bottom) else outside
