@@ -1,8 +1,10 @@
-"""The health check: its rate, how it grows, how soon it stops, and what it finds among real photos."""
+"""Measures the check's rate, growth and memory, how soon it stops, and what it finds among real photos."""
 
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -14,8 +16,9 @@ from PIL import Image
 import nbloader
 from benchmarks.harness import Figure, heavy_photos, interleaved, seconds
 from benchmarks.rivals import best_stock, stock_measures
+from nbloader.machine import usable_cores
 from nbloader.reports.check.duplicates import SKETCH_BYTES, groups_of_copies
-from tests.support.images import PHOTOS
+from tests.support.images import PHOTOS, encoded, textured, write_files
 
 _EACH = 10  # of each kind of planted fault
 
@@ -56,7 +59,7 @@ def seconds_to_stop(loader, after=0.5):
 
 
 def search_growth():
-    """With more different images than there are photos to hand."""
+    """Uses random sketches, since it needs more different images than there are photos to hand."""
     sketches = np.random.default_rng(0).integers(0, 256, (100_000, SKETCH_BYTES), np.uint8)
 
     def search(count):
@@ -119,7 +122,32 @@ def recall():
     yield Figure("other files or pairs flagged", len(others), "", detail=str(others or ""))
 
 
+PEAK_MEMORY = """
+import resource, sys, nbloader
+loader = nbloader.load(sys.argv[1])
+nbloader.preview(nbloader.load(sys.argv[2]))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+getattr(nbloader, sys.argv[3])(loader)
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+
+
+def memory():
+    """Gives the growth of a new process's peak, after a preview of one small image has loaded the code."""
+    with tempfile.TemporaryDirectory() as root:
+        large = encoded(textured(0, (4000, 3000)), "PNG", compress_level=1)
+        write_files(
+            root, {f"large/{at}.png": large + bytes([at]) for at in range(16)} | {"small/a.png": textured(0)}
+        )
+        for name in ("preview", "check"):
+            command = [sys.executable, "-c", PEAK_MEMORY, f"{root}/large", f"{root}/small", name]
+            growth = float(subprocess.run(command, capture_output=True, check=True).stdout)
+            most = 200 * (usable_cores() if name == "check" else 1)
+            yield Figure(f"memory for a {name} of sixteen 12-megapixel PNGs", growth, "MB", at_most=most)
+
+
 def run():
     yield from rates(heavy_photos())
     yield search_growth()
     yield from recall()
+    yield from memory()

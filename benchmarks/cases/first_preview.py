@@ -1,4 +1,4 @@
-"""From the magic to its first preview, on 2,000 objects in S3 at 30 ms, in a real kernel."""
+"""Times the way from the magic to its first preview, on 2,000 objects in S3 at 30 ms, in a real kernel."""
 
 import statistics
 import tempfile
@@ -12,10 +12,11 @@ from tests.support.s3_server import S3Server
 IMPORTS = "import boto3, s3torchconnector, simplejpeg, torchvision.transforms.v2\n%load_ext nbloader"
 
 
-def first_preview(source, endpoint, folder):
-    """In a new kernel with an empty cache, so that nothing but the imports is warm."""
+def first_preview(source, endpoint, folder, kernels):
+    """Times the magic in a new kernel with an empty disk cache. `kernels` is the folder of Numba's cache."""
     folder.mkdir()
-    with Kernel(folder, AWS_ENDPOINT_URL=endpoint, NBLOADER_CACHE_DIR=str(folder)) as kernel:
+    places = {"NBLOADER_CACHE_DIR": str(folder), "NUMBA_CACHE_DIR": str(kernels)}
+    with Kernel(folder, AWS_ENDPOINT_URL=endpoint, **places) as kernel:
         kernel.run(IMPORTS)
 
         def load():
@@ -26,10 +27,15 @@ def first_preview(source, endpoint, folder):
 
 def run():
     with tempfile.TemporaryDirectory() as work, S3Server(Path(work, "s3")) as server:
-        source = server.upload(heavy_photos())
+        source, kernels = server.upload(heavy_photos()), Path(work, "kernels")
         with FaultProxy(server.endpoint, delay=0.03) as proxy:
-            times = [first_preview(source, proxy.endpoint, Path(work, str(turn))) for turn in range(ROUNDS)]
-    detail = "rounds: " + ", ".join(f"{each:.2f}" for each in times)
+            first, *later = (
+                first_preview(source, proxy.endpoint, Path(work, str(turn)), kernels)
+                for turn in range(1 + ROUNDS)
+            )
+        compiled = f"{len(list(kernels.rglob('*.nbc')))} kernels compiled"
+    detail = "rounds: " + ", ".join(f"{each:.2f}" for each in later)
     yield Figure(
-        "magic to first preview, 2,048 objects", statistics.median(times), "s", at_most=3, detail=detail
+        "magic to first preview, 2,048 objects", statistics.median(later), "s", at_most=3, detail=detail
     )
+    yield Figure("the very first time, with compiling", first, "s", at_most=8, detail=compiled)

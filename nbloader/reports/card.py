@@ -21,6 +21,7 @@ from nbloader.randomness import mix, seeded_globals
 from nbloader.reports import markup
 from nbloader.reports.balance import class_counts, drawn_counts, mask_shares, percent, pixel_shares
 from nbloader.reports.gathering import HOST_DEVICES, spread_rows
+from nbloader.reports.labelling import LegibleNames
 from nbloader.sample import FieldKind, Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import Index
@@ -72,7 +73,9 @@ class Card:
 
     def _add_balance(self, dataset: ImageDataset) -> None:
         index = dataset.index
-        if self.classes and (index.masks is None or any(count for _, count in self.classes)):
+        pipeline = replace(dataset.pipeline, transform=None)
+        has_masks = pipeline.kinds.get("mask") is FieldKind.MASK
+        if self.classes and (not has_masks or any(count for _, count in self.classes)):
             bars = [(name, float(count), f"{count:,}") for name, count in self.classes]
             self._bars["Tags" if _has_tags(index) else "Classes"] = "", bars
         if index.weights is not None:
@@ -82,8 +85,7 @@ class Card:
             drawn = drawn_counts(index)
             total = (sum(drawn.values()) or 1) if isinstance(index.labels, Boxes) else len(index)
             self._bars["Drawn"] = remark, [(name, n, percent(n / total)) for name, n in drawn.items()]
-        pipeline = replace(dataset.pipeline, transform=None)
-        if pipeline.kinds.get("mask") is FieldKind.MASK:
+        if has_masks:
             shares, pixels = [], 0
             for sample in self._samples(pipeline, spread_rows(len(index), _SAMPLED_MASKS), in_turns=True):
                 if sample.kinds["mask"] is FieldKind.MASK:
@@ -92,7 +94,7 @@ class Card:
                 if pixels > _SAMPLED_PIXELS:
                     break
             if shares:
-                found = pixel_shares(shares, () if index.masks is None else index.masks.classes)
+                found = pixel_shares(shares, LegibleNames.of(dataset).mask_classes)
                 remark = f"each class's share, in a sample of {counted(len(shares), 'mask')}"
                 self._bars["Pixels"] = (
                     remark,

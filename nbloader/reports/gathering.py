@@ -55,7 +55,6 @@ class PreviewSamples:
     normalization: Normalization | None = None
     is_deep: bool = False  # whether the files have more than 8 bits, or load with their stored values
     remarks: list[str] = field(default_factory=list)
-    original_remarks: dict[str, str] = field(default_factory=dict)  # by key: the bands and stretch shown
 
     def remark(self, text: str) -> None:
         if text not in self.remarks:
@@ -182,8 +181,8 @@ def _our_draws(
     if variants > 1:
         original, stretch = _original(pipeline, fetched, _ORIGINAL_SIDE)
         group.append(original._replace(mask=_shrunk(original.mask)))
-        if stretch:
-            found.original_remarks[original.key] = stretch
+        if stretch and not found.groups:
+            found.remark(f"Each original has its own scale (the first: {stretch}).")
     for variant in range(variants):
         sample = pipeline.make_one(fetched, mix(seed, fetched.row, variant))
         views = _our_views(sample.fields["image"], found)

@@ -35,8 +35,12 @@ class LegibleNames(Sequence[str]):
     @classmethod
     def of(cls, dataset: Any) -> "LegibleNames":
         """Returns the names of an ImageDataset, whose masks may have other classes than its labels."""
-        masks = dataset.index.masks
-        return cls(dataset.classes, () if masks is None else masks.classes)
+        masks, labels = dataset.index.masks, dataset.index.labels
+        if masks is not None:
+            return cls(dataset.classes, masks.classes)
+        # A written data set with no labels keeps the names of its stored masks' classes.
+        has_labels = not isinstance(labels, np.ndarray) or bool((labels != UNLABELLED).any())
+        return cls(dataset.classes, () if has_labels else dataset.classes)
 
     def __len__(self) -> int:
         return len(self._classes)

@@ -82,6 +82,7 @@ class Preview:
         self.caption = caption
         self._groups = [list(shown[first : first + group]) for first in range(0, len(shown), group)]
         self._columns, self._side = columns, side
+        self._html_side = round(0.96 * side)  # A page pads its outputs, and as many tiles must still fit.
         self._colours = tiles.legend_of(shown)
         self._spellings = [f"{number}: {name}" for number, name in legend.items()]
 
@@ -117,13 +118,13 @@ class Preview:
         style = f"display:inline-block;vertical-align:top;margin-right:{gap}px"
         groups = [markup.tag("div", *map(self._figure, each), style=style) for each in self._groups]
         remarks = [markup.tag("div", markup.muted(text)) for text in (self.caption, *self._spellings) if text]
-        width = max(self._columns * (self._side + tiles.GAP + gap), _NARROW_WIDTH)
+        width = max(self._columns * (self._html_side + tiles.GAP + gap), _NARROW_WIDTH)
         return str(
             markup.block(*groups, markup.legend(self._colours), *remarks, style=f"max-width:{width}px")
         )
 
     def _figure(self, tile: tiles.Tile) -> markup.Html:
-        side, (height, width) = self._side, tile.image.shape[:2]
+        side, (height, width) = self._html_side, tile.image.shape[:2]
         # Twice the pixels keep it sharp on a dense screen.
         image = tiles.fitted(tile.image, min(max(height, width, side), 2 * side))
         shown_width = max(round(side * width / max(height, width)), 1)
@@ -222,10 +223,7 @@ def _drawn(found: PreviewSamples, channels: str, normalize: Any) -> Preview:
         pixels = np.array(pixels[:, :, ::-1] if is_bgr else pixels, order="C")
         tile = labelled_tile(pixels, entry.label, found.names, side, entry.key, entry.zoom, entry.mask)
         title = tile.title if entry.title is None else entry.title
-        if entry.is_original:
-            stretch = found.original_remarks.get(entry.key)
-            title = f"original: {title}".rstrip(": ") + (f" ({stretch})" if stretch else "")
-        shown.append(tile._replace(title=title))
+        shown.append(tile._replace(title=f"original: {title}".rstrip(": ") if entry.is_original else title))
     remarks = [scale.caption, "Read as BGR." * (channels == "bgr"), *found.remarks]
     return Preview(shown, columns, side, " ".join(filter(None, remarks)), found.names.legend, group)
 

@@ -114,6 +114,6 @@ def test_many_bands_show_the_first_three(five_bands, normalize):
     assert "Bands 1 to 3 of 5" in shown.caption and re.search(
         r"\d{3} to 3,\d{3} are stretched", shown.caption
     )
-    assert "stretched" in shown.titles[0]
+    assert "Each original has its own scale" in shown.caption
     red, green, blue = shown.images[1].mean(axis=(0, 1))
     assert red < 50 < 100 < green < 155 < 205 < blue

@@ -183,7 +183,7 @@ class Report:
             tile = self._thumbnails[number]
             parts = [
                 markup.tag("div", markup.picture(tiles.png(Image.fromarray(tile.image))), style=frame),
-                markup.tag("div", item.key),
+                markup.tag("div", markup.breakable(item.key)),
                 markup.muted(_remark(item)),
                 markup.tag("div", markup.tag("b", "drop")) if self._drops(item) else "",
             ]

@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -204,20 +204,26 @@ def _measure_image(image: EncodedImage, key: str, depth: DepthSurvey) -> ImageMe
 
 def _measure_mask(pipeline: Pipeline, fetched: Sample, found: ImageMeasures) -> None:
     """Makes the rest of the sample, which decodes its mask, outlines and stored fields."""
+    file = (fetched.files or {}).get("mask")
     try:
         sample = pipeline.make_one(fetched)
     except DecodeError as error:
-        kinds: dict[type, str] = {MaskSizeError: "mask_size", MaskValueError: "mask_values"}
-        assert fetched.files
-        whose = "its mask does not decode: " * (type(error) not in kinds and "mask" in fetched.files)
-        found.fault = kinds.get(type(error), "broken"), whose + error.cause
+        if isinstance(error, MaskSizeError) and file:
+            found.fault = _size_fault(file.stored().shape[:2], found)
+        elif isinstance(error, MaskValueError):
+            found.fault = "mask_values", error.cause
+        else:
+            found.fault = "broken", "its mask does not decode: " * bool(file) + error.cause
         return
     mask = sample.fields.get("mask")
     if sample.kinds.get("mask") is FieldKind.MASK:
         found.mask_shares = mask_shares(mask)
-    elif mask is not None and getattr(mask, "ndim", 0) >= 2:  # A stored mask of another size still loads.
-        sizes = "{}×{}, but the image is {}×{}".format(mask.shape[-1], mask.shape[-2], *found.size)
-        found.fault = "mask_size", f"its mask is {sizes}"
+    elif mask is not None and getattr(mask, "ndim", 0) >= 2:  # A stored mask of another size loads as it is.
+        found.fault = _size_fault(mask.shape[-2:], found)
+
+
+def _size_fault(shape: Sequence[int], found: ImageMeasures) -> tuple[str, str]:
+    return "mask_size", "its mask is {}×{}, but the image is {}×{}".format(shape[1], shape[0], *found.size)
 
 
 def _thinned(pixels: np.ndarray) -> np.ndarray:
