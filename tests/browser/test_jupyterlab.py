@@ -153,26 +153,26 @@ def test_both_fit_a_narrow_pane_in_the_dark_and_names_stay_text(lab, tmp_path):
         )
 
 
-def test_a_saved_notebook_keeps_the_card_the_preview_and_the_line(lab, pets):
+def test_a_saved_notebook_keeps_the_card_the_preview_the_line_and_a_report(lab, pets):
+    """This stops the kernel, so it comes last."""
     lab.page.set_viewport_size({"width": 1500, "height": 1300})
-    lab.open("saved.ipynb")
-    lab.run("import nbloader\n%load_ext nbloader")
-    cell = lab.run(f"%load_dataset {pets} --ui")
+    cell = lab.run(f"%load_dataset {pets} --ui --name saved")
     type_in(cell, "Batch size", "7")
     press(cell, "Build")
-    expect(cell).to_contain_text("Built loader")
+    expect(cell).to_contain_text("Built saved")
     still = cell.locator(".nbl-still")
     expect(still).to_contain_text("--batch-size 7")
     expect(still).to_be_hidden()
-    slow = "import time\nwith nbloader.progress.progress('Slow') as step: time.sleep(1.1); step(1)"
-    lab.run(f"{slow}\n%check_dataset loader\nprint('#' + 'checked')")
+    with_bar = "with progress('Slow') as advance: time.sleep(1.1); advance(1)"
+    checked = lab.run(
+        f"import time\nfrom nbloader.progress import progress\n{with_bar}\n%check_dataset saved"
+    )
+    lab.run("the_end = 1")
 
-    lab.reopen(holding="#checked")
-    for part in (
-        still.get_by_text("30 images", exact=True),
-        still.get_by_text("--batch-size 7"),
-        still.locator("img").first,
-    ):
-        expect(part).to_be_visible()
-    expect(lab.page.get_by_text("model not found")).to_have_count(1)
-    expect(lab.page.get_by_text("model not found")).to_be_hidden()
+    lab.reopen(holding="the_end = 1")
+    for text in "30 images", "--batch-size 7":
+        expect(still.get_by_text(text).first).to_be_visible()
+    expect(still.locator("img").first).to_be_visible()
+    expect(checked.get_by_text("30 images").first).to_be_visible()
+    expect(cell.get_by_text("model not found")).to_be_attached()
+    expect(lab.page.get_by_text("model not found").locator("visible=true")).to_have_count(0)

@@ -110,7 +110,7 @@ class Lab:
         self._go_to(name)
 
     def save(self, holding):
-        """Saves the notebook until its file holds this text, and gives the notebook."""
+        """Saves the notebook until its file holds this text."""
         path = self.folder / self._name
 
         def is_saved():
@@ -119,7 +119,6 @@ class Lab:
             return holding in path.read_text(encoding="utf-8")
 
         until(is_saved)
-        return nbformat.read(path, as_version=4)
 
     def reopen(self, holding):
         """Saves the notebook, stops its kernel, and opens the file again with a new kernel."""

@@ -204,7 +204,8 @@ def test_a_column_or_a_folder_wins_over_a_variable(shell, tmp_path, function):
     builder = open_builder(shell, str(tmp_path), {}, "loader")
     enter(builder, masks="masks", labels="table.csv", label_column="label", folds="2", group_column="patient")
     press(builder, builder.build)
-    assert not builder.status.error
+    assert "--group-column patient --masks masks" in text_of(builder.lines)
+    assert 'group_column="patient", masks="masks"' in text_of(builder.lines)
     assert (shell.user_ns["loader"].spec.masks, shell.user_ns["loader"].spec.group_column) == (
         "masks",
         "patient",

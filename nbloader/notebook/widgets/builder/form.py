@@ -37,7 +37,7 @@ class Builder(Panel):
         super().__init__(shell, name)
         self._home = home
         self._preflight = Preflight(shell.user_ns)
-        self._shown: PreflightResult | None = None
+        self._has_splits = False
         self._entered: list[str] = []  # the fields entered since the form last worked
         self.runner.on_failure = self._note_failure
         self.status.scrolls_to_errors = True
@@ -138,8 +138,7 @@ class Builder(Panel):
 
     def _put_in_cell(self) -> None:
         self._require_source()
-        request = self._read()
-        self.new_cell.insert(to_magic(self._settled(request), request.name))
+        self.new_cell.insert(_magic_line(self._read()))
 
     def _require_source(self) -> None:
         if not self._has_source:
@@ -177,29 +176,23 @@ class Builder(Panel):
             self._preflight,
         )
         self._mark(())
-        self._write_lines(self._settled(request), request.name, bool(self._shown and self._shown.has_splits))
+        self._write_lines(request, request.spec)
         if self._has_source:
             self.runner.start("Listing", lambda job: preflight.run(request, job), self._show)
         else:
             parts.show(self.found, when=False)
 
-    def _settled(self, request: PreflightRequest) -> LoaderSpec:
-        """Returns the spec with each bare word read as the latest preflight read it."""
-        shown, words = self._shown, dict(request.bare_words)
-        if shown and shown.request.bare_words == words and shown.spec.source == request.spec.source:
-            return request.spec.replace(**{option: getattr(shown.spec, option) for option in words})
-        return request.spec
-
     def _show(self, result: PreflightResult) -> None:
-        self._shown, self._entered, name = result, [], result.request.name
+        self._has_splits, self._entered, name = result.has_splits, [], result.request.name
         self.card.value = result.card._repr_html_()
         self.picture.value = result.preview._repr_html_()
         self.found.remove_class("nbl-stale")
         parts.show(self.found, when=True)
-        lines = self._write_lines(result.spec, name, result.has_splits)
+        lines = self._write_lines(result.request, result.spec)
         about = "\n".join([repr(result.card), *lines[:1]])
-        saved = self.card.value + self.picture.value + self.lines.value
-        self.set_still(result.preview.png, about, markup.Html(saved))
+        shown = (markup.Html(each.value) for each in (self.card, self.picture, self.lines))
+        saved = markup.join(*(markup.tag("div", each, style="margin-top:8px") for each in shown))
+        self.set_still(result.preview.png, about, saved)
         if result.loaders:
             variables = loading.bind(self.shell, result.loaders, name)
             parts.write(self.outcome, markup.join("✓ Built ", markup.code(", ".join(variables))))
@@ -214,19 +207,26 @@ class Builder(Panel):
         parts.set_class(self.name, "nbl-invalid", "name" in faulty)
         self.controls.mark(faulty)
 
-    def _write_lines(self, spec: LoaderSpec, name: str, has_splits: bool) -> list[str]:
+    def _write_lines(self, request: PreflightRequest, spec: LoaderSpec) -> list[str]:
         """Shows and returns the magic line and the Python that build the same loaders."""
         self.lines.remove_class("nbl-stale")
         try:
-            magic, call = to_magic(spec, name), to_code(spec)
+            name, magic, call = request.name, _magic_line(request), to_code(spec)
         except OptionError as error:  # the loader can be built all the same
             parts.write(self.lines, markup.note(str(error), colour=markup.WARNING))
             return []
-        if has_splits:
+        if self._has_splits:
             call, name = call.replace("nbloader.load(", "nbloader.load_splits(", 1), f"{name}s"
         lines = {"Magic": magic, "Python": f"import nbloader\n{name} = {call}"}
         parts.write(self.lines, markup.facts((kind, parts.source_code(line)) for kind, line in lines.items()))
         return list(lines.values())
+
+
+def _magic_line(request: PreflightRequest) -> str:
+    """Returns the line with bare words as they were typed, since the magic settles them in the same way."""
+    words = {OPTIONS[option]: word for option, word in request.bare_words.items()}
+    rest = request.spec.replace(**{option.name: option.default for option in words})
+    return " ".join([to_magic(rest, request.name), *(f"{each.flag} {word}" for each, word in words.items())])
 
 
 def _source_in(text: str, namespace: Namespace) -> Any:
