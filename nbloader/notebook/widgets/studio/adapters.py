@@ -33,6 +33,8 @@ from nbloader.timing import StageTimer
 from nbloader.transforms.failures import UserCodeError
 from nbloader.transforms.steps import ViewTransforms, is_albumentations, name_of
 
+_ALL_BUT_CERTAIN = 1 - 2**-53
+
 
 @dataclass(eq=False)
 class Original:
@@ -206,7 +208,14 @@ class PipelineAdapter(DatasetAdapter):
                 yield f"{fetched.key} does not decode, and is left out here."
 
     def maker(self, steps: list[Step], job: Job) -> MakeFields:
-        pipeline = self._one_view.pipeline_with(self.composed(steps) if steps else [])
+        # A fused RandomApply takes a draw, so it stays at a chance of 1, or the step's own would shift.
+        wrapped = [
+            replace(step, chance=min(step.chance, _ALL_BUT_CERTAIN))
+            if step.type and step.type.is_optional
+            else step
+            for step in steps
+        ]
+        pipeline = self._one_view.pipeline_with(self.composed(wrapped) if steps else [])
         pipeline.transform.streams = [step.stream for step in steps]
 
         def run_unfused(samples: list[Sample], timer: StageTimer) -> None:
