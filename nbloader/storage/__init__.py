@@ -1,1 +1,1 @@
-"""Lists and reads bytes, from a folder or S3. Knows nothing of images."""
+"""Lists, reads and writes bytes in a folder, S3 or an archive. It knows nothing of images."""

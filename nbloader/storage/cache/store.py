@@ -27,9 +27,7 @@ class CachingStore(StoreWrapper):
         return listing
 
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        read = _CachedRead()
-        io_pool().run(partial(read.step, self._fetch, ref))
-        return read
+        return _CachedRead().queue(self._fetch, ref)
 
     def _fetch(self, read: "_CachedRead", ref: ObjectRef) -> None:
         if self._serve(read, ref, is_hit=True):
@@ -37,9 +35,7 @@ class CachingStore(StoreWrapper):
         if ref.span is None:
             read.follow(self.inner.fetch(ref), keep=partial(self._cache.get().put, ref))
         elif download := self._downloads.get().join(ref):
-            download.add_done_callback(
-                lambda _: io_pool().run(partial(read.step, self._resume, ref, download))
-            )
+            download.add_done_callback(partial(read.queue, self._resume, ref))
         else:
             self._resume(read, ref)  # A download may have ended since the first look.
 
@@ -60,9 +56,7 @@ class CachingStore(StoreWrapper):
         return True
 
     def peek(self, ref: ObjectRef) -> Future[bytes]:
-        read = _CachedRead()
-        io_pool().run(partial(read.step, self._peek, ref))
-        return read
+        return _CachedRead().queue(self._peek, ref)
 
     def _peek(self, read: "_CachedRead", ref: ObjectRef) -> None:
         if (data := self._cache.get().get(ref)) is None:
@@ -96,6 +90,11 @@ class _CachedRead(Future[bytes]):
     def __init__(self) -> None:
         super().__init__()
         self.began = time.perf_counter()
+
+    def queue(self, function: Callable[..., object], *arguments: object) -> "_CachedRead":
+        """Has `step` run on a thread, since the cache's disk may lie across a network."""
+        io_pool().run(partial(self.step, function, *arguments))
+        return self
 
     def step(self, function: Callable[..., object], *arguments: object) -> None:
         """Calls a function with this read, unless that was cancelled. Its error becomes the read's."""
