@@ -22,9 +22,7 @@ class FieldKind(Enum):
 
     IMAGE = "image"  # every step acts on it
     MASK = "mask"  # a tensor (..., H, W), which follows the image's geometry by nearest neighbour
-    BOXES = (
-        "boxes"  # a detection target: "boxes" as XYXY in pixels, "labels", and any other entry for each box
-    )
+    BOXES = "boxes"  # a detection target: "boxes" as XYXY in pixels, "labels", and other entries for each box
     VALUE = "value"  # no step touches it
 
 

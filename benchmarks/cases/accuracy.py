@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained ResNet-18 with kernels and with exact=True, on a few seeds, to compare their accuracy."""
+"""Compares the accuracy of a ResNet-18 that is fine-tuned with kernels and with exact=True."""
 
 import statistics
 
@@ -28,7 +28,7 @@ TRANSFORM = v2.Compose(
 
 
 def accuracy(seed, exact):
-    """Trains the last stage and the classifier, and returns the percentage of held-out photos that are right."""
+    """Trains the last stage and the classifier, and returns the accuracy on held-out photos."""
     import timm
 
     options = {"folds": 3, "fold": seed % 3, "batch_size": 16, "seed": seed, "num_workers": 0}

@@ -1,4 +1,4 @@
-"""Each common recipe against ImageFolder and DataLoader with the same transform, and the cost of a tiny image."""
+"""Each common recipe against ImageFolder and DataLoader with the same transform, and tiny images."""
 
 from functools import partial
 

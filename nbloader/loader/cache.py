@@ -52,9 +52,8 @@ class MemoryCache:
         self._entries: dict[Hashable, Files] = {}
         self._sizes: dict[Hashable, int] = {}
         self._arena = _Arena()
-        self._lock = resources.PerProcess(
-            threading.RLock
-        )  # a loader may be collected on a thread that has it
+        # A loader may be collected on a thread that holds the lock.
+        self._lock = resources.PerProcess(threading.RLock)
         self._room = 0  # the bytes that it may take before it asks the budget again
         self._refused_at = -_ASK_AGAIN_SECONDS
         self._loaders: list[weakref.ref[Any]] = []

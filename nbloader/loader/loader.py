@@ -149,10 +149,8 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
             executor.start(threads, self._worker_pool)
             fetching = executor.fetch_ahead(map(pending, plans))  # fetch: fetch.py and storage/
             made = executor.make_ahead(fetching, self.prefetch_factor or 1)  # decode, transform: pipeline.py
-            collating = partial(
-                collated, dataset, pipeline, collate, executor.timers[0]
-            )  # collate: collate.py
-            yield from filter(None, map(collating, made))
+            collating = partial(collated, dataset, pipeline, collate, executor.timers[0])
+            yield from filter(None, map(collating, made))  # collate: collate.py
 
     def _epoch(self, placement: Placement) -> Generator[Batch, None, None]:
         """Yields the next epoch's batches. The position moves only when the loop receives one."""

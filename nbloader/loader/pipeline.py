@@ -197,9 +197,7 @@ class Pipeline:
             fields["label"] = self.index.labels.target(sample.row, image)
         if "mask" in files:
             pixels = torch.from_numpy(files["mask"].pixels(image))
-            fields["mask"] = (
-                pixels.int() if pixels.dtype == torch.uint16 else pixels
-            )  # torch cannot flip those
+            fields["mask"] = pixels.int() if pixels.dtype == torch.uint16 else pixels  # which torch can flip
         elif "mask" in fields and tuple(getattr(fields["mask"], "shape", ()))[:-3:-1] != image.size:
             sample.kinds = self.kinds | {"mask": FieldKind.VALUE}
             if self.transform and getattr(fields["mask"], "ndim", 0) >= 2:

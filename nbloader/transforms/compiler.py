@@ -97,9 +97,8 @@ class CompiledTransform:
     ) -> None:
         self.steps: list[Any] = []
         self.dtype = dtype
-        self.loaded_with: tuple[LoaderSpec, str | None] | None = (
-            None  # the options and the split, for `notes`
-        )
+        #: The options and the split, for `notes`.
+        self.loaded_with: tuple[LoaderSpec, str | None] | None = None
         self._exact, self._boxes, self._stored_masks, self._unwraps = exact, boxes, stored_masks, unwraps
         self._uses_kernels = not exact and transform is not None and jit.why_unavailable() is None
         self._gives_tensors = transform is not None
@@ -190,9 +189,8 @@ class CompiledTransform:
         views = []
         for view, plan in enumerate(plans):
             own_seed, image = _of_view(seed, view), encoded
-            if decodes or (
-                encoded.is_decoded or sample.fields["image"].keep
-            ):  # Otherwise bytes travel lighter.
+            # An image that need not be decoded here travels lighter to its worker as bytes.
+            if decodes or encoded.is_decoded or sample.fields["image"].keep:
                 image = FusedImage(encoded, self._uses_kernels, timer)
                 image.may_shrink = len(plans) == 1  # Views of different sizes share one decode.
                 timer.record(DECODING)
@@ -378,7 +376,8 @@ class CompiledTransform:
             if image.scaling is None and image.has_levels:
                 image = image.export().as_subclass(torch.Tensor)
             else:
-                return self._floats(image, buffer and _column(buffer, view, image, self.dtype), sample.slot)
+                column = _column(buffer, view, image, self.dtype) if buffer else None
+                return self._floats(image, column, sample.slot)
         is_chw = isinstance(image, torch.Tensor) and image.ndim >= 3
         return buffer.put(sample, "image", image, view) if buffer and is_chw else image
 

@@ -269,7 +269,11 @@ def blur(planes: Array, sigma: Array, across: int, down: int, out: Array) -> Non
         for at in range(count):
             into[at] = centre[at] * weight
         for far in range(1, reach + 1):
-            before, after, weight = values[first - far * step :], values[first + far * step :], bell[far] / total
+            before, after, weight = (
+                values[first - far * step :],
+                values[first + far * step :],
+                bell[far] / total,
+            )
             for at in range(count):
                 into[at] += (before[at] + after[at]) * weight
 
@@ -316,16 +320,7 @@ def sharpen(planes: Array, factor: Array, white: Array, truncates: bool, out: Ar
 @kernel("float64[::1]", _PLANES)
 def source_points(matrix: Array, points: Array) -> None:
     """Applies a 3×3 matrix, whose last entry is 1, to the centre of each pixel."""
-    a, b, c, d, e, f, g, h = (
-        matrix[0],
-        matrix[1],
-        matrix[2],
-        matrix[3],
-        matrix[4],
-        matrix[5],
-        matrix[6],
-        matrix[7],
-    )
+    a, b, c, d, e, f, g, h = matrix
     is_affine = g == 0 and h == 0
     for y in range(points.shape[1]):
         xs, ys, down = points[0, y], points[1, y], y + 0.5
@@ -381,11 +376,11 @@ def warp_bilinear(planes: Array, points: Array, fill: Array, edge: int, out: Arr
                 upper = a + (b - a) * u
                 result[channel, at] = upper + (c + (d - c) * u - upper) * v
         elif -margin <= xs[at] < right + margin and -margin <= ys[at] < bottom + margin:
-            left, top = int(np.floor(x)), int(np.floor(y))
+            first_column, first_row = int(np.floor(x)), int(np.floor(y))
             for channel in range(channels):
                 value = share = 0.0
-                for row in range(top, top + 2):
-                    for column in range(left, left + 2):
+                for row in range(first_row, first_row + 2):
+                    for column in range(first_column, first_column + 2):
                         if edge == REPEAT_EDGE or (0 <= row < height and 0 <= column < width):
                             weight = (1 - abs(y - row)) * (1 - abs(x - column))
                             near = planes[
@@ -440,18 +435,18 @@ def warp_bicubic(planes: Array, points: Array, fill: Array, out: Array) -> None:
 def warp_rgb_levels(planes: Array, points: Array, fill: Array, cubic: bool, out: Array) -> None:
     """Does what the two warps above do for Pillow's RGB, several times faster.
 
-    Fetching is what cannot be vectorised, so two neighbouring pixels are packed into each word that is fetched.
+    Fetching cannot be vectorised, so two neighbouring pixels are packed into each word that is fetched.
     """
     height, width = planes.shape[1:]
     source, result = planes.reshape(3, -1), out.reshape(3, -1)
     xs, ys = points[0].reshape(-1), points[1].reshape(-1)
     stride, taps = width + 4, 4 if cubic else 2
     packed = np.empty((height + 4) * stride + 1, np.uint32)  # The edge is repeated twice on each side.
-    for y in range(height + 4):
-        row, start = uint64(min(max(y - 2, 0), height - 1) * width), uint64(y * stride + 2)
-        for x in range(uint64(width)):
-            red, green = np.int32(source[0, row + x] + _HALF), np.int32(source[1, row + x] + _HALF)
-            packed[start + x] = red | green << 8 | np.int32(source[2, row + x] + _HALF) << 16
+    for line in range(height + 4):
+        row, start = uint64(min(max(line - 2, 0), height - 1) * width), uint64(line * stride + 2)
+        for at in range(uint64(width)):
+            red, green = np.int32(source[0, row + at] + _HALF), np.int32(source[1, row + at] + _HALF)
+            packed[start + at] = red | green << 8 | np.int32(source[2, row + at] + _HALF) << 16
         last = start + uint64(width - 1)
         packed[start - _U1] = packed[start - _U2] = packed[start]
         packed[last + _U1] = packed[last + _U2] = packed[last]

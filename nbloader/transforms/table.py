@@ -85,12 +85,8 @@ def operations_for(step: Any, context: Context) -> list[Operation] | None:
         return None
     try:
         built = row.build(step, context)
-    except (
-        AttributeError,
-        TypeError,
-        ValueError,
-    ):  # The step itself will say what is wrong with its settings.
-        return None
+    except (AttributeError, TypeError, ValueError):
+        return None  # The step itself will say what is wrong with its settings.
     return built if built is None or isinstance(built, list) else [built]
 
 
@@ -281,7 +277,7 @@ def _to_dtype(step: Any, context: Context) -> Built:
 _FOLLOWERS = tv_tensors.Mask, tv_tensors.BoundingBoxes
 
 
-def _normalize(step: Any, context: Context) -> Built:
+def _normalize(step: Any, context: Context) -> Normalize | None:
     mean, std = np.broadcast_arrays(*(_numbers(values) for values in (step.mean, step.std)))
     broadcasts = library_of(step) == "v2" and not step.inplace
     return Normalize(mean, std, broadcasts) if std.all() and len(std) else None
@@ -299,7 +295,7 @@ def _of_weights(step: Any, context: Context) -> Built:
     if hasattr(step, "crop_size"):
         built.append(_center_crop(list(step.crop_size) * 2))
     normalize = _normalize(step, context)
-    return normalize and [*built, Convert(torch.Tensor, torch.float32), normalize]
+    return [*built, Convert(torch.Tensor, torch.float32), normalize] if normalize else None
 
 
 def _converts(form: type | None = None, dtype: torch.dtype | None = None) -> Known:
@@ -383,7 +379,7 @@ def _timm_rand_augment(step: Any, context: Context) -> Built:
 
 
 def _timm_auto_augment(step: Any, context: Context) -> Built:
-    choices = [list(map(_timm_change, policy)) for policy in step.policy]
+    choices: list[list[Any]] = [list(map(_timm_change, policy)) for policy in step.policy]
     return partial(ops.one_of, range(1, len(choices) + 1), choices)
 
 
