@@ -1,4 +1,4 @@
-"""A table's columns with a value for each sample, and the reading of numbers from text."""
+"""A table's columns with a value for each sample: their names, their types, and numbers read from text."""
 
 import numbers
 import re
@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbloader.errors import OptionError, did_you_mean
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.files import composed
+from nbloader.sources.notes import some_of
 from nbloader.storage.listing import PackedStrings
 
 NO_ROW = -1
@@ -103,6 +107,36 @@ class TableColumns(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._cells)
+
+
+def plain(name: str) -> str:
+    """Gives a column's name one spelling."""
+    return re.sub(r"[\s_#-]+", "", composed(name).casefold())
+
+
+def column_named(columns: Mapping[str, np.ndarray], option: str, name: str) -> np.ndarray:
+    """Returns the column that `group_column` or `sampling` names."""
+    found = [name] if name in columns else [each for each in columns if plain(each) == plain(name)]
+    if len(found) == 1:
+        return columns[found[0]]
+    known = [*columns, *(("uniform", "balanced") if option == "sampling" else ())]
+    if columns:
+        hint = did_you_mean(name, known) or f" It has {some_of(columns, 20)}."
+        raise OptionError(f"The table has no column {name!r}, which {option} names.{hint}")
+    other = "a function of the key" if option == "group_column" else 'sampling="balanced"'
+    hint = (
+        did_you_mean(name, known)
+        or f" Give a label file or DataFrame that has it in labels=, or give {other}."
+    )
+    raise OptionError(f"{option} names the column {name!r}, but the labels come from no table.{hint}")
+
+
+def field_names(spec: LoaderSpec) -> list[str]:
+    """Returns the names that `fields` asks for."""
+    fields = spec.fields or ()
+    if isinstance(fields, str):
+        return [fields]
+    return list(fields.values() if isinstance(fields, Mapping) else fields)
 
 
 def parse_numbers(texts: Sequence[str], decimal_comma: bool) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Reads the edits that `exclude` and `relabel` take, and the CSV files that the check and %browse write."""
+"""Applies `exclude` and `relabel`, and reads the CSV files that the check and %browse write."""
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,11 +12,12 @@ from nbloader.errors import OptionError, SourceError, did_you_mean
 from nbloader.formatting import counted
 from nbloader.options.kinds import is_report
 from nbloader.options.spec import LoaderSpec
+from nbloader.sources.columns import plain
+from nbloader.sources.files import composed, glob_matcher
 from nbloader.sources.formats.delimited import delimiter_of, of_width, open_rows
-from nbloader.sources.index import Index
-from nbloader.sources.labelled import composed
+from nbloader.sources.index import Index, Splits, with_notes, without_empty
 from nbloader.sources.labelling.label_file import LabelFile
-from nbloader.sources.labelling.tables import cell_of, plain
+from nbloader.sources.labelling.tables import cell_of
 from nbloader.sources.labelling.values import tags_of
 from nbloader.sources.notes import Note, some_of
 from nbloader.storage.opening import open_file
@@ -35,6 +36,44 @@ class Edit(NamedTuple):
     drop: bool | None  # None where the file has no such column
     new_label: str | None  # None where the file has no such column, and "" where the cell is empty
     place: str  # such as "edits.csv line 7"
+
+
+def excluded(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Splits:
+    """Leaves out the samples that `exclude` names."""
+    example = next(iter(found.values())).key(0)
+    is_dropped: Callable[[str], bool]
+    if isinstance(spec.exclude, str) and not spec.exclude.lower().endswith(".csv"):
+        is_dropped, notes = glob_matcher(spec.exclude), list[Note]()
+        if not any(map(is_dropped, source_keys)):
+            raise OptionError(
+                f"exclude={spec.exclude!r} matches no file. A glob must match a whole key, such as "
+                f"{example!r}: "
+                "* stands for any text. A file of keys must end in .csv."
+            )
+    else:
+        keys = keys_to_drop(spec)
+        notes = _unmatched_warning("exclude", keys, source_keys, example)
+
+        def is_dropped(key: str) -> bool:
+            return composed(key) in keys
+
+    kept = {
+        split: index.only(~index.keys_where(is_dropped), "that exclude names")
+        for split, index in found.items()
+    }
+    if not (kept := without_empty(kept, warning=True)):
+        raise OptionError(
+            "exclude leaves no image. It names the samples to leave out, and include those to keep."
+        )
+    return with_notes(kept, notes)
+
+
+def relabelled(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Splits:
+    """Gives samples the labels that `relabel` names."""
+    first = next(iter(found.values()))
+    changes = _new_labels(first, spec)
+    notes = _unmatched_warning("relabel", changes, source_keys, first.key(0))
+    return with_notes({split: _with_labels(index, changes) for split, index in found.items()}, notes)
 
 
 def guard_cell(value: Any) -> Any:
@@ -75,7 +114,7 @@ def keys_to_drop(spec: LoaderSpec) -> Collection[str]:
     return dict.fromkeys(composed(os.fsdecode(key)) for key in keys)
 
 
-def new_labels(index: Index, spec: LoaderSpec) -> dict[str, Any]:
+def _new_labels(index: Index, spec: LoaderSpec) -> dict[str, Any]:
     """Returns the label for each key that `relabel` changes: a class index, or a vector for tags."""
     if not isinstance(index.labels, np.ndarray) or not index.classes or (index.masks and index.masks.classes):
         raise OptionError("relabel changes an image's class, and these images have none. Leave it out.")
@@ -116,8 +155,8 @@ def new_labels(index: Index, spec: LoaderSpec) -> dict[str, Any]:
     return changes
 
 
-def relabelled(index: Index, changes: Mapping[str, Any]) -> Index:
-    """Returns the index with the labels that `new_labels` gave."""
+def _with_labels(index: Index, changes: Mapping[str, Any]) -> Index:
+    """Returns the index with the labels that `_new_labels` gave."""
     assert isinstance(index.labels, np.ndarray)
     labels, keys = index.labels.copy(), []
     for row, key in enumerate(index.objects.keys if changes else ()):
@@ -130,7 +169,7 @@ def relabelled(index: Index, changes: Mapping[str, Any]) -> Index:
     )
 
 
-def unmatched_warning(
+def _unmatched_warning(
     option: str, keys: Collection[str], source_keys: Sequence[str], example: str
 ) -> list[Note]:
     """Warns where some of an option's keys are not the source's, and refuses it where none are."""

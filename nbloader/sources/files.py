@@ -5,18 +5,18 @@ A million keys must take a fraction of a second, so the work is on the packed by
 
 import fnmatch
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
-from nbloader.sources.labelled import composed
 from nbloader.sources.notes import Note, left_out
 from nbloader.sources.split_names import NO_SPLIT, TRAIN, split_of_folder
 from nbloader.storage.listing import Listing, PackedStrings
@@ -29,6 +29,21 @@ IMAGE_SUFFIXES = (
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar", ".bz2", ".xz")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 WORD = 8
+
+
+class OpenedSource(NamedTuple):
+    """A source's store and all that it lists."""
+
+    store: Store
+    listing: Listing
+    notes: tuple[Note, ...] = ()
+    shards: np.ndarray | None = None  # the rows that are WebDataset shards or Parquet files
+    spec: LoaderSpec | None = None  # the options to label it by, where they are not the given ones
+    is_written: bool = False  # whether transform_dataset wrote it
+
+    @property
+    def holds_shards(self) -> bool:
+        return self.is_written or self.shards is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +111,8 @@ class Files:
 
     def left_out(self, noun: str, why: str, rows: np.ndarray, spec: LoaderSpec) -> list[Note]:
         """Returns a note on these rows, which is a warning if the options ask for any of them."""
+        if not len(rows):
+            return []
         return left_out(noun, why, self.keys(rows), warning=len(self.wanted(rows, spec)) > 0)
 
     def require_images(self) -> None:
@@ -115,6 +132,11 @@ class Files:
                 "and include=."
             )
         raise SourceError(f"{self.store.root} holds no images, only {_kinds(suffixes.most_common(4))}. {fix}")
+
+
+def composed(text: str) -> str:
+    """Gives accents one spelling: macOS writes them apart from their letters."""
+    return unicodedata.normalize("NFC", text)
 
 
 def glob_matcher(globs: str | Sequence[str]) -> Callable[[str], bool]:

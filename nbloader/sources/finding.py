@@ -17,19 +17,18 @@ from nbloader.errors import OptionError
 from nbloader.formatting import counted
 from nbloader.options.spec import OPTIONS, SPLITS, LoaderSpec
 from nbloader.sources import annotations, source_lists
-from nbloader.sources.files import Files
+from nbloader.sources.files import Files, OpenedSource
 from nbloader.sources.folders import CONTAINERS, label_by_folders, without_labels
-from nbloader.sources.index import Index, Splits
-from nbloader.sources.labelled import Labelled
+from nbloader.sources.index import Index, Labelled, Splits, with_notes
 from nbloader.sources.labelling.hints import unused_label_files
 from nbloader.sources.labelling.joining import join
-from nbloader.sources.labelling.reading import is_relative, read_entries, refuse_columns
+from nbloader.sources.labelling.reading import is_relative, needs_table, read_entries
 from nbloader.sources.notes import Note, some_of
-from nbloader.sources.selecting import require_options_fit, select
-from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
-from nbloader.sources.shards.opening import OpenedSource, open_source, shard_samples
+from nbloader.sources.selecting import SELECTING_OPTIONS, select
+from nbloader.sources.shards.opening import PACKED_MARKS, open_listed, open_named, shard_samples
 from nbloader.sources.split_names import NO_SPLIT, TRAIN, loose_splits, split_of_folder, takes_loose_splits
 from nbloader.storage.listing import Listing, PackedStrings
+from nbloader.storage.opening import normalize_source, open_folder
 
 #: Pictures in formats that only a `decoder` can read, as against the documents that lie in any data set.
 _UNREAD_SUFFIXES = (".dcm", ".jp2", ".jxl", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw", ".nii", ".fits")
@@ -44,15 +43,17 @@ def find_samples(spec: LoaderSpec, *, all_splits: bool = False) -> Splits:
     `all_splits` says that the caller takes them all. Without it or `spec.split`, loose names such as
     training_set/ are not read as splits, since that would turn a call that gives one loader into an error.
     """
-    require_options_fit(spec)
+    _require_options_fit(spec)
     loose = takes_loose_splits(spec, all_splits)
     if isinstance(spec.source, str):
-        found, keys = _read_source(open_source(spec.source, spec), spec, loose)
+        found, keys = _read_source(_open(spec.source, spec), spec, loose)
     else:
         found, keys = _read_sources(spec, loose)
     if list(found) == ["train"] and not spec.split:  # There is nothing to choose among.
         found = {None: replace(found["train"], split=None)}
-    return annotations.finish(select(found, keys, spec), spec)
+    if not SELECTING_OPTIONS.isdisjoint(spec.given()):
+        found = select(found, keys, spec)
+    return annotations.finish({split: found[split] for split in (None, *SPLITS) if split in found}, spec)
 
 
 def one_split(splits: Splits, spec: LoaderSpec) -> Index:
@@ -74,24 +75,53 @@ def one_split(splits: Splits, spec: LoaderSpec) -> Index:
     )
 
 
+def _require_options_fit(spec: LoaderSpec) -> None:
+    """Refuses options that do not combine, before a long listing."""
+    if spec.folds and spec.val_fraction:
+        raise OptionError("folds and val_fraction both hold out a validation split. Give only one of them.")
+    if spec.fold and not spec.folds:
+        raise OptionError(f"fold={spec.fold} needs the number of folds. Give folds= too, as in folds=5.")
+    if spec.folds and spec.fold >= spec.folds:
+        raise OptionError(
+            f"fold counts from 0, so with folds={spec.folds} it is at most {spec.folds - 1}, not {spec.fold}."
+        )
+    if spec.group_column is not None and not (spec.folds or spec.val_fraction):
+        raise OptionError(
+            "group_column keeps groups apart when samples are held out. Give folds= or val_fraction= too."
+        )
+
+
+def _open(source: str, spec: LoaderSpec) -> OpenedSource:
+    """Opens and lists a source. Only where a name shows an archive or shards is there more to find out."""
+    location = normalize_source(source)
+    if any(suffix in location.lower() for suffix in PACKED_MARKS):
+        return open_named(location, spec)
+    store = open_folder(location, spec)
+    listing = store.list()
+    keys = listing.keys.text.lower()
+    if any(mark.encode() in keys for mark in PACKED_MARKS):
+        return open_listed(store, listing, spec)
+    return OpenedSource(store, listing)
+
+
 def _read_source(opened: OpenedSource, spec: LoaderSpec, loose: bool) -> Found:
     spec = opened.spec or spec
     notes = _saved_listing_warning(opened.listing)
-    # The names of shards give their splits in any case.
-    if (found := shard_samples(opened, spec, partial(_label, loose=True))) is not None:
+    if opened.holds_shards:
+        # The names of shards give their splits in any case.
+        found = shard_samples(opened, spec, partial(_label, loose=True))
         keys, file_split = PackedStrings.join([index.objects.keys for index in found.values()]), NO_SPLIT
     else:
         found, file_split = _read_files(Files.of(opened.store, opened.listing), spec, loose)
         keys, notes = opened.listing.keys, [*opened.notes, *notes]
-    found = _as_named_split(found, file_split, spec)
-    return {split: index.with_notes(notes) for split, index in found.items()}, keys
+    return with_notes(_as_named_split(found, file_split, spec), notes), keys
 
 
 def _read_sources(spec: LoaderSpec, loose: bool) -> Found:
     specs = [source_lists.spec_for(place, spec) for place in range(len(spec.source))]
-    opened = [open_source(str(each.source), each) for each in specs]
+    opened = [_open(str(each.source), each) for each in specs]
     has_own_labels = isinstance(spec.labels, str) and (_is_word(spec.labels) or is_relative(spec.labels))
-    if has_own_labels or any(map(_holds_shards, opened)):
+    if has_own_labels or any(each.holds_shards for each in opened):
         parts = [_read_source(*pair, loose) for pair in zip(opened, specs, strict=True)]
         keys = PackedStrings.join(
             [source_lists.placed_keys(place, part[1]) for place, part in enumerate(parts)]
@@ -106,17 +136,14 @@ def _read_sources(spec: LoaderSpec, loose: bool) -> Found:
     return _read_source(OpenedSource(store, listing, tuple(notes)), spec, loose)
 
 
-def _holds_shards(opened: OpenedSource) -> bool:
-    return opened.shards is not None or any(listed(opened.listing, name) for name in (MANIFEST, JOB))
-
-
 def _read_files(files: Files, spec: LoaderSpec, loose: bool) -> tuple[Splits, int]:
     """Returns the splits of a source whose files are the samples, and the split that its label file names."""
-    files = annotations.with_decoder_files(files, spec)
+    if spec.decoder or not len(files.images):
+        files = annotations.with_decoder_files(files, spec)
     files.require_images()
     pairs = annotations.find_masks(files, spec)
     labelled = _label(pairs.files, spec, loose)
-    if isinstance(spec.labels, str) and spec.labels == "auto":
+    if isinstance(spec.labels, str) and spec.labels == "auto" and len(files.others):
         hints = annotations.hints(pairs.files, spec)
         labelled = labelled.with_notes(
             hints or ([] if spec.masks else unused_label_files(pairs.files, labelled))
@@ -128,7 +155,8 @@ def _read_files(files: Files, spec: LoaderSpec, loose: bool) -> tuple[Splits, in
 def _label(files: Files, spec: LoaderSpec, loose: bool) -> Labelled:
     if not _is_word(spec.labels):
         return join(files, read_entries(files, spec), spec, loose)
-    refuse_columns(spec)
+    if spec.key_column or spec.label_column:
+        raise needs_table()
     if spec.label_separator:
         raise OptionError("label_separator splits the labels of a table or function. Name that in labels=.")
     return without_labels(files, spec) if spec.labels == "none" else label_by_folders(files, spec, loose)
@@ -153,10 +181,7 @@ def _indexes(files: Files, labelled: Labelled) -> Splits:
             is_corrected=part.is_corrected,
         )
 
-    if labelled.splits is None:
-        return {None: index_of(None, labelled)}
-    members = {split: np.flatnonzero(labelled.splits == number) for number, split in enumerate(SPLITS)}
-    return {split: index_of(split, labelled.take(chosen)) for split, chosen in members.items() if len(chosen)}
+    return {split: index_of(split, part) for split, part in labelled.by_split().items()}
 
 
 def _as_named_split(found: Splits, file_split: int, spec: LoaderSpec) -> Splits:

@@ -9,9 +9,8 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
-from nbloader.sources.files import Files
-from nbloader.sources.index import UNLABELLED
-from nbloader.sources.labelled import Labelled, composed
+from nbloader.sources.files import Files, composed
+from nbloader.sources.index import UNLABELLED, Labelled
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.split_names import (
     NO_SPLIT,

@@ -4,15 +4,21 @@ Every choice rests on hashes of the keys. Splits hold across machines and releas
 """
 
 import hashlib
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from nbloader.errors import OptionError
+from nbloader.errors import OptionError, TransformError
 from nbloader.formatting import counted
+from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.index import UNLABELLED, Index
-from nbloader.sources.labelled import composed
+from nbloader.sources.columns import column_named
+from nbloader.sources.files import composed
+from nbloader.sources.index import UNLABELLED, Index, Splits
+from nbloader.sources.notes import Note, some_of
 from nbloader.storage.listing import PackedStrings
 
 #: So many of the largest groups are placed one by one. The rest are dealt out first, and those even them up.
@@ -20,6 +26,81 @@ _MOST_PLACED = 5000
 _MOST_PASSES = 4
 _QUANTILES = 10
 _GOLDEN = 0.6180339887498949
+
+
+def with_validation(found: Splits, spec: LoaderSpec) -> Splits:
+    """Divides the training split by `folds` or `val_fraction`."""
+    option = "folds" if spec.folds else "val_fraction"
+    if "val" in found:
+        other = ", or choose its training images with include=" * bool(spec.folds)
+        raise OptionError(f"This source has a validation split of its own. Leave out {option}{other}.")
+    whole = found.get("train", found.get(None))
+    if whole is None:
+        raise OptionError(f"This source has no training split to hold samples out of. Leave out {option}.")
+    groups, notes = (None, []) if spec.group_column is None else _groups(whole, spec.group_column)
+    if spec.folds:
+        held = folds_of(whole, spec.folds, groups) == spec.fold
+    else:
+        held = held_by_fraction(whole, spec.val_fraction or 0, groups)
+    text = f"Held out {held.sum():,} of {counted(len(whole), 'image')} for validation"
+    text += f", as fold {spec.fold} of {spec.folds}" * bool(spec.folds)
+    if groups is not None:
+        some, every = (int(np.count_nonzero(np.bincount(each))) for each in (groups[held], groups))
+        text += f": {some:,} of {counted(every, 'group')}"
+    if spec.folds or groups is not None:
+        notes += _untrained_warning(whole, held)
+    whole = whole.with_notes([Note(f"{text}."), *notes])
+    parts: Splits = {split: index for split, index in found.items() if split == "test"}
+    for split, rows in (("train", ~held), ("val", held)):
+        parts[split] = replace(whole.take(np.flatnonzero(rows)), split=split)
+    return parts
+
+
+def _groups(index: Index, given: str | Callable[[str], Any]) -> tuple[np.ndarray, list[Note]]:
+    """Numbers the groups. A sample that has none is a group of its own."""
+    values: list[Any] = []
+    if isinstance(given, str):
+        values = column_named(index.columns, "group_column", given).tolist()
+    else:
+        for key in index.objects.keys:
+            try:
+                values.append(given(key))
+            except Exception as error:
+                raise TransformError(
+                    f"The group_column function failed on {key!r}: {type(error).__name__}: {error}."
+                ) from error
+    try:
+        numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    except TypeError:
+        raise OptionError(
+            "group_column gives lists or other values that cannot name a group. Use text or numbers."
+        ) from None
+    numbers |= {
+        value: -1
+        for value in numbers
+        if value is None or (isinstance(value, float | str) and (value != value or value == ""))
+    }
+    groups = np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
+    missing = np.flatnonzero(groups < 0).tolist()
+    own: dict[str, int] = {}
+    groups[missing] = [own.setdefault(index.key(row), len(numbers) + len(own)) for row in missing]
+    text = f"group_column is empty for {counted(len(missing), 'image')}, so each is a group of its own."
+    return groups, [Note(text, [index.key(row) for row in missing], warning=True)] * bool(missing)
+
+
+def _untrained_warning(index: Index, held: np.ndarray) -> list[Note]:
+    labels = index.labels
+    if isinstance(labels, Boxes) or labels.dtype.kind != "i":
+        return []
+    trained, tested = (
+        np.bincount(labels[rows & (labels >= 0)], minlength=len(index.classes)) for rows in (~held, held)
+    )
+    names = [index.classes[number] for number in np.flatnonzero((trained == 0) & (tested > 0))]
+    text = (
+        f"Training has no image of {some_of(names)}: all of them are held out, as they are few or in "
+        "few groups."
+    )
+    return [Note(text, names, warning=True)] * bool(names)
 
 
 def key_hashes(index: Index) -> np.ndarray:

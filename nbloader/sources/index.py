@@ -1,7 +1,10 @@
-"""An Index holds the samples of one split. The loader, the card and the check work from it."""
+"""The samples that were found. Each way of labelling gives a `Labelled`, and each split of it an `Index`.
+
+The loader, the card and the check work from the Index.
+"""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -9,10 +12,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from nbloader.errors import OptionError
+from nbloader.options.spec import SPLITS
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import TableColumns
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.notes import Note as Note
+from nbloader.sources.notes import left_out
+from nbloader.sources.split_names import NO_SPLIT
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.store import Store
 
@@ -20,6 +26,7 @@ if TYPE_CHECKING:
     import pandas
 
 UNLABELLED = -1
+BACKGROUND = "__background__"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +75,17 @@ class Index:
     def with_notes(self, notes: Sequence[Note]) -> "Index":
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 
+    def only(self, kept: np.ndarray, why: str) -> "Index":
+        """Keeps the samples where `kept` is true. The user asked for that, so its note is no warning."""
+        if kept.all():
+            return self
+        noun = f"{self.split} image" if self.split else "image"
+        dropped = self.objects.keys.take(np.flatnonzero(~kept))
+        return self.take(np.flatnonzero(kept)).with_notes(left_out(noun, why, dropped, warning=False))
+
+    def keys_where(self, test: Callable[[str], bool]) -> np.ndarray:
+        return np.fromiter(map(test, self.objects.keys), bool, len(self))
+
     def to_pandas(self) -> "pandas.DataFrame":
         """Returns a row for each sample: key, path, label, class, and then the table's other columns."""
         try:
@@ -113,6 +131,52 @@ class Index:
 Splits = dict[str | None, Index]
 
 
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """The samples of a source in their order, before they are divided into an Index for each split."""
+
+    rows: np.ndarray  # of the source's listing. Only a DataFrame can repeat one
+    labels: np.ndarray | Boxes
+    classes: tuple[str, ...] = ()
+    splits: np.ndarray | None = None  # for each row, a position in SPLITS; None where nothing says
+    notes: Sequence[Note] = ()
+    read: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the rows that held the labels
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # the label table's, a value a sample
+    file_split: int = NO_SPLIT  # the split that the one label file is named for
+    is_corrected: bool = False  # as in Index
+
+    def take(self, positions: np.ndarray) -> "Labelled":
+        return replace(
+            self,
+            rows=self.rows[positions],
+            labels=labels_at(self.labels, positions),
+            splits=None if self.splits is None else self.splits[positions],
+            columns=columns_at(self.columns, positions),
+        )
+
+    def by_split(self) -> "dict[str | None, Labelled]":
+        """Returns the samples of each split that has some."""
+        if self.splits is None:
+            return {None: self}
+        members = {split: np.flatnonzero(self.splits == number) for number, split in enumerate(SPLITS)}
+        return {split: self.take(chosen) for split, chosen in members.items() if len(chosen)}
+
+    def with_notes(self, notes: Sequence[Note]) -> "Labelled":
+        return replace(self, notes=[*self.notes, *notes])
+
+
+def with_notes(found: Splits, notes: Sequence[Note]) -> Splits:
+    """Gives every split the same notes."""
+    return {split: index.with_notes(notes) for split, index in found.items()}
+
+
+def without_empty(found: Splits, warning: bool = False) -> Splits:
+    """Drops each split that lost all its samples, and lets the others tell of it."""
+    lasts = [index.notes[-1] for index in found.values() if not len(index)]
+    notes = [Note(f"{note.text} That is the whole split.", note.keys, warning) for note in lasts]
+    return with_notes({split: index for split, index in found.items() if len(index)}, notes)
+
+
 def columns_at(columns: Mapping[str, np.ndarray], rows: np.ndarray) -> Mapping[str, np.ndarray]:
     # Columns that are parsed on first use have a `take` of their own, which parses nothing.
     if hasattr(columns, "take"):
@@ -122,3 +186,34 @@ def columns_at(columns: Mapping[str, np.ndarray], rows: np.ndarray) -> Mapping[s
 
 def labels_at(labels: np.ndarray | Boxes, rows: np.ndarray) -> np.ndarray | Boxes:
     return labels.take(rows) if isinstance(labels, Boxes) else labels[rows]
+
+
+# Class lists
+
+
+def are_positions(classes: Sequence[str]) -> bool:
+    """Tells whether the classes are the bare numbers from 0, to which other sources can give names."""
+    return all(name == str(number) for number, name in enumerate(n for n in classes if n != BACKGROUND))
+
+
+def join_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Joins class lists by name. A list that has every name keeps its order, and else they are sorted."""
+    names = {name for classes in lists for name in classes}
+    whole = next((classes for classes in lists if len(classes) == len(names)), None)
+    return whole or tuple(sorted(names, key=lambda name: (name != BACKGROUND, name)))
+
+
+def with_classes(labels: np.ndarray, old: Sequence[str], new: Sequence[str]) -> np.ndarray:
+    """Moves class indices, or the entries of multi-label vectors, to another class list.
+
+    An index whose class the new list lacks becomes UNLABELLED.
+    """
+    positions = {name: number for number, name in enumerate(new)}
+    numbers = np.array([*(positions.get(name, UNLABELLED) for name in old), UNLABELLED], np.int64)
+    if labels.ndim == 1:
+        return numbers[labels]
+    kept = np.flatnonzero(numbers != UNLABELLED)
+    vectors = np.zeros((len(labels), len(new)), np.float32)
+    vectors[:, numbers[kept]] = labels[:, kept]
+    vectors[labels[:, 0] == UNLABELLED] = UNLABELLED
+    return vectors

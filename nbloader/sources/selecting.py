@@ -1,41 +1,38 @@
 """Applies the options that choose among labelled samples, hold some out, edit them and weight them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from nbloader.errors import OptionError, TransformError, did_you_mean
+from nbloader.errors import OptionError, did_you_mean
 from nbloader.formatting import counted
-from nbloader.options.spec import FIELDS, SPLITS, LoaderSpec
+from nbloader.options.spec import FIELDS, LoaderSpec
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.edits import keys_to_drop, new_labels, relabelled, unmatched_warning
-from nbloader.sources.files import glob_matcher
-from nbloader.sources.holding_out import folds_of, held_by_fraction, key_hashes, ranks_in_strata, strata_of
-from nbloader.sources.index import UNLABELLED, Index, Splits
-from nbloader.sources.labelled import BACKGROUND, are_positions, composed, with_classes
-from nbloader.sources.labelling.tables import field_names, plain
+from nbloader.sources.columns import column_named, field_names
+from nbloader.sources.edits import excluded, relabelled
+from nbloader.sources.files import composed, glob_matcher
+from nbloader.sources.holding_out import key_hashes, ranks_in_strata, strata_of, with_validation
+from nbloader.sources.index import (
+    BACKGROUND,
+    UNLABELLED,
+    Index,
+    Splits,
+    are_positions,
+    with_classes,
+    with_notes,
+    without_empty,
+)
 from nbloader.sources.notes import Note, left_out, some_of
 
 _LIKE_A_NUMBER = re.compile(r"[-+]?(?!0\d)\d[\d.,\s]*")
 
 
-def require_options_fit(spec: LoaderSpec) -> None:
-    """Refuses options that do not combine, before a long listing."""
-    if spec.folds and spec.val_fraction:
-        raise OptionError("folds and val_fraction both hold out a validation split. Give only one of them.")
-    if spec.fold and not spec.folds:
-        raise OptionError(f"fold={spec.fold} needs the number of folds. Give folds= too, as in folds=5.")
-    if spec.folds and spec.fold >= spec.folds:
-        raise OptionError(
-            f"fold counts from 0, so with folds={spec.folds} it is at most {spec.folds - 1}, not {spec.fold}."
-        )
-    if spec.group_column is not None and not (spec.folds or spec.val_fraction):
-        raise OptionError(
-            "group_column keeps groups apart when samples are held out. Give folds= or val_fraction= too."
-        )
+#: The options that `select` acts on.
+SELECTING_OPTIONS = frozenset(
+    ("include", "classes", "val_fraction", "folds", "exclude", "relabel", "limit", "sampling", "fields")
+)
 
 
 def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Splits:
@@ -46,60 +43,19 @@ def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Split
     if spec.classes and not (masks and masks.classes):  # With masks, it may name their indices.
         found = _with_classes(found, spec.classes)
     if spec.val_fraction or spec.folds:
-        found = _with_validation(found, spec)
+        found = with_validation(found, spec)
     # Edits come after the splits are made, so that they move no other sample.
     if spec.exclude is not None:
-        found = _excluded(found, source_keys, spec)
+        found = excluded(found, source_keys, spec)
     if spec.relabel is not None:
-        found = _relabelled(found, source_keys, spec)
+        found = relabelled(found, source_keys, spec)
     if spec.limit:
         found = {split: _limited(index, spec.limit) for split, index in found.items()}
     if spec.sampling != "uniform":
         found = {split: _weighted(index, spec.sampling) for split, index in found.items()}
-    found = {split: index.with_notes(_text_field_warnings(index, spec)) for split, index in found.items()}
-    return {split: found[split] for split in (None, *SPLITS) if split in found}
-
-
-def _all_noted(found: Splits, notes: Sequence[Note]) -> Splits:
-    return {split: index.with_notes(notes) for split, index in found.items()}
-
-
-def _only(index: Index, kept: np.ndarray, why: str) -> Index:
-    """Keeps some samples. The user asked for that, so its note is no warning."""
-    if kept.all():
-        return index
-    noun = f"{index.split} image" if index.split else "image"
-    dropped = index.objects.keys.take(np.flatnonzero(~kept))
-    return index.take(np.flatnonzero(kept)).with_notes(left_out(noun, why, dropped, warning=False))
-
-
-def _keys_where(index: Index, test: Callable[[str], bool]) -> np.ndarray:
-    return np.fromiter(map(test, index.objects.keys), bool, len(index))
-
-
-def _without_empty(found: Splits, warning: bool = False) -> Splits:
-    """Drops each split that lost all its samples, and lets the others tell of it."""
-    lasts = [index.notes[-1] for index in found.values() if not len(index)]
-    notes = [Note(f"{note.text} That is the whole split.", note.keys, warning) for note in lasts]
-    return _all_noted({split: index for split, index in found.items() if len(index)}, notes)
-
-
-def _column(index: Index, option: str, name: str) -> np.ndarray:
-    found = (
-        [name] if name in index.columns else [each for each in index.columns if plain(each) == plain(name)]
-    )
-    if len(found) == 1:
-        return index.columns[found[0]]
-    known = [*index.columns, *(("uniform", "balanced") if option == "sampling" else ())]
-    if index.columns:
-        hint = did_you_mean(name, known) or f" It has {some_of(index.columns, 20)}."
-        raise OptionError(f"The table has no column {name!r}, which {option} names.{hint}")
-    other = "a function of the key" if option == "group_column" else 'sampling="balanced"'
-    hint = (
-        did_you_mean(name, known)
-        or f" Give a label file or DataFrame that has it in labels=, or give {other}."
-    )
-    raise OptionError(f"{option} names the column {name!r}, but the labels come from no table.{hint}")
+    if spec.fields:
+        found = {split: index.with_notes(_text_field_warnings(index, spec)) for split, index in found.items()}
+    return found
 
 
 def _text_field_warnings(index: Index, spec: LoaderSpec) -> list[Note]:
@@ -125,9 +81,9 @@ def _text_field_warnings(index: Index, spec: LoaderSpec) -> list[Note]:
 
 def _included(found: Splits, globs: str | tuple[str, ...]) -> Splits:
     matches, shown = glob_matcher(globs), f"include={globs if isinstance(globs, str) else list(globs)!r:.200}"
-    chosen = _without_empty(
+    chosen = without_empty(
         {
-            split: _only(index, _keys_where(index, matches), f"not matching {shown}")
+            split: index.only(index.keys_where(matches), f"not matching {shown}")
             for split, index in found.items()
         }
     )
@@ -142,7 +98,7 @@ def _included(found: Splits, globs: str | tuple[str, ...]) -> Splits:
         for glob in (() if isinstance(globs, str) else globs)
         if not any(any(map(glob_matcher(glob), index.objects.keys)) for index in chosen.values())
     ]
-    return _all_noted(
+    return with_notes(
         chosen, [Note(f"In include, {some_of(idle)} matches no image.", idle, True)] * bool(idle)
     )
 
@@ -165,11 +121,11 @@ def _with_classes(found: Splits, given: tuple[str, ...]) -> Splits:
     for name in absent[:20]:
         if hint := did_you_mean(name, unnamed):
             raise OptionError(f"classes names {name!r}, which the data lacks.{hint}")
-    chosen = _without_empty({split: _renumbered(index, known, given) for split, index in found.items()}, True)
+    chosen = without_empty({split: _renumbered(index, known, given) for split, index in found.items()}, True)
     if not chosen or set(known) & set(given) <= {BACKGROUND}:
         raise OptionError(f"No image is of a class that classes names. The data has {some_of(known)}.")
     note = Note(f"The data lacks {counted(len(absent), 'class')} that classes names.", absent, True)
-    return _all_noted(chosen, [note] * bool(absent))
+    return with_notes(chosen, [note] * bool(absent))
 
 
 def _renumbered(index: Index, known: tuple[str, ...], classes: tuple[str, ...]) -> Index:
@@ -185,84 +141,10 @@ def _renumbered(index: Index, known: tuple[str, ...], classes: tuple[str, ...]) 
         return index.with_notes(
             left_out("tag", "that classes does not name", sorted(set(known) - set(classes)), False)
         )
-    return _only(index, (old == UNLABELLED) | (labels != UNLABELLED), why)
+    return index.only((old == UNLABELLED) | (labels != UNLABELLED), why)
 
 
-# val_fraction, folds and limit
-
-
-def _with_validation(found: Splits, spec: LoaderSpec) -> Splits:
-    option = "folds" if spec.folds else "val_fraction"
-    if "val" in found:
-        other = ", or choose its training images with include=" * bool(spec.folds)
-        raise OptionError(f"This source has a validation split of its own. Leave out {option}{other}.")
-    whole = found.get("train", found.get(None))
-    if whole is None:
-        raise OptionError(f"This source has no training split to hold samples out of. Leave out {option}.")
-    groups, notes = (None, []) if spec.group_column is None else _groups(whole, spec.group_column)
-    if spec.folds:
-        held = folds_of(whole, spec.folds, groups) == spec.fold
-    else:
-        held = held_by_fraction(whole, spec.val_fraction or 0, groups)
-    text = f"Held out {held.sum():,} of {counted(len(whole), 'image')} for validation"
-    text += f", as fold {spec.fold} of {spec.folds}" * bool(spec.folds)
-    if groups is not None:
-        some, every = (int(np.count_nonzero(np.bincount(each))) for each in (groups[held], groups))
-        text += f": {some:,} of {counted(every, 'group')}"
-    if spec.folds or groups is not None:
-        notes += _untrained_warning(whole, held)
-    whole = whole.with_notes([Note(f"{text}."), *notes])
-    parts: Splits = {split: index for split, index in found.items() if split == "test"}
-    for split, rows in (("train", ~held), ("val", held)):
-        parts[split] = replace(whole.take(np.flatnonzero(rows)), split=split)
-    return parts
-
-
-def _groups(index: Index, given: str | Callable[[str], Any]) -> tuple[np.ndarray, list[Note]]:
-    """Numbers the groups. A sample that has none is a group of its own."""
-    values: list[Any] = []
-    if isinstance(given, str):
-        values = _column(index, "group_column", given).tolist()
-    else:
-        for key in index.objects.keys:
-            try:
-                values.append(given(key))
-            except Exception as error:
-                raise TransformError(
-                    f"The group_column function failed on {key!r}: {type(error).__name__}: {error}."
-                ) from error
-    try:
-        numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
-    except TypeError:
-        raise OptionError(
-            "group_column gives lists or other values that cannot name a group. Use text or numbers."
-        ) from None
-    numbers |= {
-        value: -1
-        for value in numbers
-        if value is None or (isinstance(value, float | str) and (value != value or value == ""))
-    }
-    groups = np.fromiter(map(numbers.__getitem__, values), np.int64, len(values))
-    missing = np.flatnonzero(groups < 0).tolist()
-    own: dict[str, int] = {}
-    groups[missing] = [own.setdefault(index.key(row), len(numbers) + len(own)) for row in missing]
-    text = f"group_column is empty for {counted(len(missing), 'image')}, so each is a group of its own."
-    return groups, [Note(text, [index.key(row) for row in missing], warning=True)] * bool(missing)
-
-
-def _untrained_warning(index: Index, held: np.ndarray) -> list[Note]:
-    labels = index.labels
-    if isinstance(labels, Boxes) or labels.dtype.kind != "i":
-        return []
-    trained, tested = (
-        np.bincount(labels[rows & (labels >= 0)], minlength=len(index.classes)) for rows in (~held, held)
-    )
-    names = [index.classes[number] for number in np.flatnonzero((trained == 0) & (tested > 0))]
-    text = (
-        f"Training has no image of {some_of(names)}: all of them are held out, as they are few or in "
-        "few groups."
-    )
-    return [Note(text, names, warning=True)] * bool(names)
+# limit
 
 
 def _limited(index: Index, limit: int) -> Index:
@@ -271,46 +153,7 @@ def _limited(index: Index, limit: int) -> Index:
     ranks, _ = ranks_in_strata(key_hashes(index), strata_of(index))
     kept = np.zeros(len(index), bool)
     kept[np.argsort(ranks, kind="stable")[:limit]] = True  # one of each class in turn
-    return _only(index, kept, f"beyond limit={limit}")
-
-
-# exclude and relabel
-
-
-def _excluded(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Splits:
-    example = next(iter(found.values())).key(0)
-    is_dropped: Callable[[str], bool]
-    if isinstance(spec.exclude, str) and not spec.exclude.lower().endswith(".csv"):
-        is_dropped, notes = glob_matcher(spec.exclude), list[Note]()
-        if not any(map(is_dropped, source_keys)):
-            raise OptionError(
-                f"exclude={spec.exclude!r} matches no file. A glob must match a whole key, such as "
-                f"{example!r}: "
-                "* stands for any text. A file of keys must end in .csv."
-            )
-    else:
-        keys = keys_to_drop(spec)
-        notes = unmatched_warning("exclude", keys, source_keys, example)
-
-        def is_dropped(key: str) -> bool:
-            return composed(key) in keys
-
-    kept = {
-        split: _only(index, ~_keys_where(index, is_dropped), "that exclude names")
-        for split, index in found.items()
-    }
-    if not (kept := _without_empty(kept, warning=True)):
-        raise OptionError(
-            "exclude leaves no image. It names the samples to leave out, and include those to keep."
-        )
-    return _all_noted(kept, notes)
-
-
-def _relabelled(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Splits:
-    first = next(iter(found.values()))
-    changes = new_labels(first, spec)
-    notes = unmatched_warning("relabel", changes, source_keys, first.key(0))
-    return _all_noted({split: relabelled(index, changes) for split, index in found.items()}, notes)
+    return index.only(kept, f"beyond limit={limit}")
 
 
 # sampling
@@ -319,7 +162,7 @@ def _relabelled(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> 
 def _weighted(index: Index, sampling: str) -> Index:
     is_held_out = index.split in ("val", "test")
     if sampling != "balanced":
-        column = _column(index, "sampling", sampling)
+        column = column_named(index.columns, "sampling", sampling)
         return index if is_held_out else _weighted_by(index, sampling, column)
     if not index.classes or (index.masks and index.masks.classes):
         raise OptionError(

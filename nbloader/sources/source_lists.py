@@ -13,8 +13,7 @@ from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import TableColumns
-from nbloader.sources.index import Index, Splits
-from nbloader.sources.labelled import BACKGROUND, are_positions, join_classes, with_classes
+from nbloader.sources.index import BACKGROUND, Index, Splits, are_positions, join_classes, with_classes
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.notes import Note, some_of
 from nbloader.storage.listing import Listing, ObjectRef, PackedStrings

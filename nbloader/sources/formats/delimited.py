@@ -10,7 +10,7 @@ from itertools import chain, islice
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.columns import Cells
+from nbloader.sources.columns import Cells, plain
 from nbloader.sources.formats import COULD_BE, NO
 from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import MOST_LINE_LENGTH, LabelFile
@@ -21,7 +21,6 @@ from nbloader.sources.labelling.tables import (
     SAMPLE_ROWS,
     Table,
     is_column_name,
-    plain,
     read_table,
 )
 from nbloader.sources.notes import Note

@@ -9,8 +9,7 @@ import numpy as np
 from nbloader.errors import NbloaderError
 from nbloader.sources import box_tables
 from nbloader.sources.files import Files
-from nbloader.sources.index import UNLABELLED
-from nbloader.sources.labelled import Labelled
+from nbloader.sources.index import UNLABELLED, Labelled
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.notes import Note

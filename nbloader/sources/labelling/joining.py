@@ -11,17 +11,9 @@ from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import NO_ROW
-from nbloader.sources.files import Files
+from nbloader.sources.files import Files, composed
 from nbloader.sources.folders import label_by_folders, loose_split_folders, split_folders_warning
-from nbloader.sources.index import UNLABELLED
-from nbloader.sources.labelled import (
-    BACKGROUND,
-    Labelled,
-    are_positions,
-    composed,
-    join_classes,
-    with_classes,
-)
+from nbloader.sources.index import BACKGROUND, UNLABELLED, Labelled, are_positions, join_classes, with_classes
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.values import values_of
 from nbloader.sources.notes import Note, left_out, some_of

@@ -21,10 +21,10 @@ from nbloader.options.spec import SPLITS
 from nbloader.sources.files import (
     IMAGE_SUFFIXES,
     Files,
+    composed,
     glob_matcher,
 )
 from nbloader.sources.folders import loose_split_folders
-from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.name_hashes import (

@@ -33,21 +33,21 @@ def read_entries(files: Files, spec: LoaderSpec) -> Entries:
     matcher = Matcher(files, spec.include)
     if is_data_frame(labels):
         entries = read_table(frame_table(labels), matcher, spec)
-    else:
-        refuse_columns(spec)
-        if not isinstance(labels, Mapping):
-            return _from_function(files, labels, spec)
+    elif spec.key_column or spec.label_column:
+        raise needs_table()
+    elif isinstance(labels, Mapping):
         entries = _from_dict(labels, spec)
+    else:
+        return _from_function(files, labels, spec)
     entries.rows, entries.keeps_rows = matcher.match(entries, _NO_FILE), True
     return entries
 
 
-def refuse_columns(spec: LoaderSpec) -> None:
-    """Refuses the options that name columns, where the labels come from no table."""
-    if spec.key_column or spec.label_column:
-        raise OptionError(
-            "key_column and label_column are columns of a label file or DataFrame. Name the file in labels=."
-        )
+def needs_table() -> OptionError:
+    """Returns the error for options that name columns, where the labels come from no table."""
+    return OptionError(
+        "key_column and label_column are columns of a label file or DataFrame. Name the file in labels=."
+    )
 
 
 def is_relative(typed: str) -> bool:

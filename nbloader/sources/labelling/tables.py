@@ -15,8 +15,9 @@ from nbloader.errors import SourceError, did_you_mean
 from nbloader.options.spec import FIELDS, LoaderSpec
 from nbloader.sources import box_tables
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.columns import Cells, TableColumns
-from nbloader.sources.labelled import composed
+from nbloader.sources.columns import Cells, TableColumns, field_names
+from nbloader.sources.columns import plain as plain
+from nbloader.sources.files import composed
 from nbloader.sources.labelling.entries import Cell, Entries
 from nbloader.sources.labelling.matching import Matcher, has_image_suffix
 from nbloader.sources.labelling.values import holds_names
@@ -68,11 +69,6 @@ class ColumnRoles(NamedTuple):
     labels: list[int]
     split: int | None
     is_one_hot: bool = False
-
-
-def plain(name: str) -> str:
-    """Gives a column's name one spelling."""
-    return re.sub(r"[\s_#-]+", "", composed(name).casefold())
 
 
 def is_column_name(cell: str, spec: LoaderSpec) -> bool:
@@ -326,15 +322,6 @@ def _is_binary(table: Table, column: int, key: int, matcher: Matcher) -> bool:
 
 def _given_labels(spec: LoaderSpec) -> Sequence[str]:
     return [spec.label_column] if isinstance(spec.label_column, str) else spec.label_column or ()
-
-
-def field_names(spec: LoaderSpec) -> list[str]:
-    fields = spec.fields or ()
-    return (
-        [fields]
-        if isinstance(fields, str)
-        else list(fields.values() if isinstance(fields, Mapping) else fields)
-    )
 
 
 def _wants_only_columns(spec: LoaderSpec) -> bool:

@@ -12,7 +12,7 @@ from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.columns import parse_numbers
-from nbloader.sources.labelled import composed
+from nbloader.sources.files import composed
 from nbloader.sources.labelling.entries import Cell, Entries
 from nbloader.sources.notes import Note, some_of
 

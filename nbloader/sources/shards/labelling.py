@@ -11,10 +11,18 @@ from nbloader.errors import OptionError, SourceError, did_you_mean
 from nbloader.formatting import counted
 from nbloader.options.spec import FIELDS, SPLITS, LoaderSpec
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.columns import TableColumns
-from nbloader.sources.files import Files
-from nbloader.sources.index import UNLABELLED, Index, Note, columns_at, labels_at
-from nbloader.sources.labelled import BACKGROUND, Labelled, composed, with_classes
+from nbloader.sources.columns import TableColumns, field_names
+from nbloader.sources.files import Files, composed
+from nbloader.sources.index import (
+    BACKGROUND,
+    UNLABELLED,
+    Index,
+    Labelled,
+    Note,
+    columns_at,
+    labels_at,
+    with_classes,
+)
 from nbloader.sources.labelling.values import MOST_CLASSES
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.mask_values import choose_values
@@ -152,13 +160,6 @@ def _with_masks(labelled: Labelled, masks: MaskFiles, spec: LoaderSpec) -> tuple
     )
     return replace(labelled, classes=classes) if is_unlabelled else labelled, replace(
         masks, values=values, classes=classes, missing=missing
-    )
-
-
-def field_names(spec: LoaderSpec) -> list[str]:
-    fields = spec.fields or ()
-    return list(
-        fields.values() if isinstance(fields, Mapping) else [fields] if isinstance(fields, str) else fields
     )
 
 

@@ -1,18 +1,17 @@
-"""Opens a source, and tells what it holds: files, one archive, or shards of some format."""
+"""Opens a source that may be packed, and tells what it holds: files, one archive, or shards of some kind."""
 
 import itertools
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.files import Files, glob_matcher
-from nbloader.sources.index import Index, Note
+from nbloader.sources.files import Files, OpenedSource, glob_matcher
+from nbloader.sources.index import Note, Splits
 from nbloader.sources.notes import some_of
 from nbloader.sources.shards.labelling import Labeller, shard_indexes
 from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
@@ -23,7 +22,7 @@ from nbloader.storage.archives.members import FAULTS, UNPACK, Storage, storage_o
 from nbloader.storage.archives.readers import for_each
 from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, TAR_SUFFIXES, ArchiveStore, archive_inside
 from nbloader.storage.listing import Listing, ObjectRef
-from nbloader.storage.opening import file_at, normalize_source, open_folder, open_store
+from nbloader.storage.opening import file_at, open_folder, open_store
 from nbloader.storage.store import Store
 
 PARQUET = ".parquet"
@@ -32,22 +31,14 @@ _RANGE = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
 _BRACES = re.compile(r"(\{[0-9]{1,9}\.\.[0-9]{1,9}\}|\{[^{}]*,[^{}]*\})")
 _PACKED_SUFFIXES = (*ARCHIVE_SUFFIXES, PARQUET)
 _OTHER_ARCHIVES = (".7z", ".rar", ".gz", ".bz2", ".xz", ".zst")
+#: A source whose path and keys hold none of these is plain files.
+PACKED_MARKS = (*_PACKED_SUFFIXES, *_OTHER_ARCHIVES, MANIFEST, JOB)
 #: With more shards in a range than this, one listing is quicker than a request for each.
 _MOST_LOOKUPS = 256
 
 
-class OpenedSource(NamedTuple):
-    """A source's store and all that it lists."""
-
-    store: Store
-    listing: Listing
-    notes: tuple[Note, ...] = ()
-    shards: np.ndarray | None = None  # the rows that are WebDataset shards or Parquet files
-    spec: LoaderSpec | None = None  # the options to label it by, where they are not the given ones
-
-
-def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
-    location = normalize_source(source)
+def open_named(location: str, spec: LoaderSpec) -> OpenedSource:
+    """Opens a source whose own path may name an archive, a Parquet file or a range of shards."""
     if (
         _RANGE.search(location)
         and location.lower().endswith(_PACKED_SUFFIXES)
@@ -67,15 +58,19 @@ def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
     store = open_store(location, spec)
     if isinstance(store, ArchiveStore):
         return _archive(store, spec, may_have_siblings=True)
-    listing = _listing_of(store, spec)
-    if not _may_hold_archives(listing) or listed(listing, MANIFEST) or listed(listing, JOB):
-        return OpenedSource(store, listing)
+    return open_listed(store, _listing_of(store, spec), spec)
+
+
+def open_listed(store: Store, listing: Listing, spec: LoaderSpec) -> OpenedSource:
+    """Opens a folder that may hold archives, shards or a written data set."""
+    if _is_written(listing):
+        return OpenedSource(store, listing, is_written=True)
     return _folder_with_archives(store, listing, spec)
 
 
-def shard_samples(opened: OpenedSource, spec: LoaderSpec, label: Labeller) -> dict[str | None, Index] | None:
-    """Returns every split of a source that holds shards, or None where its files are the samples."""
-    store, listing, notes, rows, _ = opened
+def shard_samples(opened: OpenedSource, spec: LoaderSpec, label: Labeller) -> Splits:
+    """Returns every split of a source that holds shards."""
+    store, listing, notes, rows, *_ = opened
     if rows is None:
         return written_samples(store, listing, spec)
     shard_files, beside = listing.take(rows), listing.take(np.setdiff1d(np.arange(len(listing)), rows))
@@ -96,9 +91,8 @@ def _listing_of(store: Store, spec: LoaderSpec) -> Listing:
         raise
 
 
-def _may_hold_archives(listing: Listing) -> bool:
-    text = listing.keys.text.lower()
-    return any(suffix.encode() in text for suffix in (".zip", ".tar", ".tgz", PARQUET))
+def _is_written(listing: Listing) -> bool:
+    return any(listed(listing, name) for name in (MANIFEST, JOB))
 
 
 def _ending_in(suffixes: str | tuple[str, ...], files: Files) -> np.ndarray:

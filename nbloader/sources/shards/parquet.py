@@ -16,8 +16,8 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
+from nbloader.sources.files import composed
 from nbloader.sources.index import Note
-from nbloader.sources.labelled import composed
 from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.shards.index import ABSENT, column_of, lazy_columns
 from nbloader.sources.shards.labelling import ShardContents

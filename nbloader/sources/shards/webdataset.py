@@ -13,11 +13,12 @@ from nbloader.errors import OptionError, SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import result_of
+from nbloader.sources.columns import field_names
 from nbloader.sources.files import IMAGE_SUFFIXES
 from nbloader.sources.index import Note
 from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.shards.index import ABSENT, column_of, lazy_columns
-from nbloader.sources.shards.labelling import ShardContents, field_names
+from nbloader.sources.shards.labelling import ShardContents
 from nbloader.storage.archives.members import (
     FAULTS,
     Members,

@@ -12,11 +12,10 @@ from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import result_of
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.index import UNLABELLED, Index, Note
+from nbloader.sources.index import UNLABELLED, Index, Note, Splits
 from nbloader.sources.notes import some_of
 from nbloader.sources.shards.index import Spans
 from nbloader.sources.shards.manifest import (
-    JOB,
     MANIFEST,
     UNREADABLE,
     Manifest,
@@ -53,16 +52,14 @@ class StoredOutlines(Boxes):
         return target | {"masks": image.fields[OUTLINES][positions - 1].to(torch.uint8)}
 
 
-def written_samples(store: Store, listing: Listing, spec: LoaderSpec) -> dict[str | None, Index] | None:
-    """Returns every split of a written data set, or None where the source is not one."""
+def written_samples(store: Store, listing: Listing, spec: LoaderSpec) -> Splits:
+    """Returns every split of a written data set."""
     ref = listed(listing, MANIFEST)
-    if ref is None and listed(listing, JOB):
+    if ref is None:
         raise SourceError(
             f"{store.root} is unfinished: the job that writes it has stopped, or still runs. Run the same "
             "transform_dataset again, and it does only what is missing."
         )
-    if ref is None:
-        return None
     is_own = isinstance(spec.labels, str) and spec.labels in ("auto", "none")
     if not is_own or spec.key_column or spec.label_column or spec.label_separator:
         raise OptionError(
@@ -114,7 +111,7 @@ def _require_sound(table: SampleTable, part: ManifestEntry, shard_files: Listing
         raise ValueError("it names a shard that the manifest does not")
     ends = table.starts + table.sizes
     if ((table.starts < 0) | (table.sizes <= 0) | (ends > shard_files.sizes[table.shards])).any():
-        raise ValueError("it table a sample outside its shard")
+        raise ValueError("it places a sample outside its shard")
     labels = table.labels.labels if isinstance(table.labels, Boxes) else table.labels
     if labels.dtype.kind == "i" and labels.max(initial=UNLABELLED) >= len(manifest.classes):
         raise ValueError("it has a class that the manifest does not")
