@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     is_original: bool = False
     zoom: float = 1  # the image's size over the size that its boxes refer to
     title: str | None = None  # the user's own
+    view: int = 0  # which of a list of views it is
 
     def reduced(self) -> "Entry":
         """Keeps only some pixels of a large image, since sixteen photos as floats would take gigabytes."""

@@ -41,7 +41,7 @@ def wrapped(text: str, width: int) -> tuple[str, ...]:
     font = _font(_font_for(rest))
     while len(rest) > 1 and font.getlength(rest[:width]) > width:
         lengths = range(1, min(len(rest), width))
-        fits = max(bisect_right(lengths, width, key=lambda length: font.getlength(rest[:length])), 1)
+        fits = max(bisect_right(lengths, float(width), key=lambda length: font.getlength(rest[:length])), 1)
         end = max(
             (match.end() for match in _BREAK.finditer(rest) if fits / 3 < match.end() <= fits), default=fits
         )

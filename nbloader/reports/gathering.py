@@ -19,13 +19,15 @@ from nbloader.formatting import counted
 from nbloader.loader.collate import Items
 from nbloader.loader.dataset import ImageDataset, base_of, ours
 from nbloader.loader.pipeline import Pipeline
+from nbloader.options.spec import HELD_OUT
 from nbloader.randomness import Rng, mix, permutation, seeded_globals
 from nbloader.reports.entries import Entry, entries_in, views_in
 from nbloader.reports.labelling import LegibleNames, labelled_tile
 from nbloader.reports.scaling import Normalization, shown_bands
 from nbloader.reports.tiles import Tile
 from nbloader.sample import FieldKind, Sample
-from nbloader.transforms.steps import normalization_of
+from nbloader.transforms.evaluation import view_transforms
+from nbloader.transforms.steps import ViewTransforms, flatten, normalization_of
 
 #: Where a batch_transform can be tried without starting a GPU.
 HOST_DEVICES = ("auto", "cpu")
@@ -52,7 +54,8 @@ class PreviewSamples:
 
     groups: list[list[Entry]]  # each sample's original, draws and views, which belong side by side
     names: LegibleNames = field(default_factory=lambda: LegibleNames(()))
-    normalization: Normalization | None = None
+    #: What was done to all the images, or to each view where the views have their own transforms.
+    normalizations: Sequence[Normalization | None] = (None,)
     is_deep: bool = False  # whether the files have more than 8 bits, or load with their stored values
     remarks: list[str] = field(default_factory=list)
 
@@ -136,7 +139,7 @@ def _from_our_dataset(
     obj: Any, dataset: ImageDataset, rows: np.ndarray, request: PreviewRequest
 ) -> PreviewSamples:
     spec, pipeline = dataset.spec, dataset.pipeline
-    found = PreviewSamples([], LegibleNames.of(dataset), normalization_of(dataset.transform))
+    found = PreviewSamples([], LegibleNames.of(dataset), _normalizations(dataset))
     chosen = rows[_places_of_keys(dataset, rows, request.keys)] if request.keys else None
     if chosen is None:
         _refuse_titles(request)
@@ -148,7 +151,7 @@ def _from_our_dataset(
     if is_batched:
         chosen = chosen[permutation(len(chosen), 0)]  # MixUp blends neighbours.
 
-    items, skipped = Items(), []
+    items, skipped = Items(), list[str]()
     # Private samples stay out of the memory cache, so that each image is let go once it is used.
     with closing(pipeline.fetched(chosen, private=True)) as samples:
         for at, fetched in enumerate(samples):
@@ -165,13 +168,28 @@ def _from_our_dataset(
                     raise
                 skipped.append(fetched.key)
     if items:
-        found.groups = _views(obj.collate_fn(items), request.count)
-        found.normalization = normalization_of([dataset.transform, spec.batch_transform])
+        found.normalizations = _normalizations(dataset, spec.batch_transform)
+        found.groups = [_numbered(views, found) for views in _views(obj.collate_fn(items), request.count)]
     if len(skipped) == 1:
         found.remark(f"Skipped {skipped[0]}, which does not decode.")
     elif skipped:
         found.remark(f"Skipped {skipped[0]} and {len(skipped) - 1:,} more, which do not decode.")
     return found
+
+
+def _normalizations(dataset: ImageDataset, batch_transform: Any = None) -> list[Normalization | None]:
+    spec, steps = dataset.spec, flatten(dataset.transform)
+    if not steps and isinstance(spec.views, list | tuple) and dataset.index.split not in HELD_OUT:
+        steps = [view_transforms(spec)]
+    views = steps[0].views if len(steps) == 1 and isinstance(steps[0], ViewTransforms) else [steps]
+    return [normalization_of([view, batch_transform]) for view in views]
+
+
+def _numbered(views: list[Entry], found: PreviewSamples) -> list[Entry]:
+    """Tells each of a sample's views which normalisation is its own."""
+    if len(views) != len(found.normalizations):
+        return views
+    return [entry._replace(view=view) for view, entry in enumerate(views)]
 
 
 def _our_draws(
@@ -188,11 +206,8 @@ def _our_draws(
         views = _our_views(sample.fields["image"], found)
         if len(views) > 1:
             found.remark(f"Each image's {len(views)} views stand side by side.")
-        for view, image in enumerate(views):
-            label, mask = (
-                each[view] if type(each) is list else each for each in _label_and_mask(pipeline, sample)
-            )
-            group.append(Entry(image, label, sample.key, mask).reduced())
+        label, mask = _label_and_mask(pipeline, sample)
+        group += _numbered([Entry(image, label, sample.key, mask).reduced() for image in views], found)
     return group
 
 
@@ -275,7 +290,7 @@ def _from_dataset(obj: Any, request: PreviewRequest) -> PreviewSamples:
     found = PreviewSamples(
         [],
         LegibleNames(next((list(each) for each in classes if hasattr(each, "__len__")), [])),
-        next(filter(None, map(normalization_of, transforms)), None),
+        [next(filter(None, map(normalization_of, transforms)), None)],
     )
 
     if request.keys:

@@ -1,6 +1,7 @@
 """Shows what a model gets, in true colours."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -208,8 +209,12 @@ def _drawn(found: PreviewSamples, channels: str, normalize: Any) -> Preview:
         found.remark(f"Only {counted(len(groups), 'sample')} fit, as a preview holds {MOST_TILES:,} images.")
     entries = [entry for each in groups for entry in each][:MOST_TILES]
     values = [scaling.hwc(entry.image) for entry in entries]
-    augmented = [each for each, entry in zip(values, entries, strict=True) if not entry.is_original]
-    scale = _scaling(normalize, found, augmented)
+    # Views that are normalised alike share one scaling, so that they can be compared.
+    alike = defaultdict(list)
+    for entry, each in zip(entries, values, strict=True):
+        if not entry.is_original:
+            alike[found.normalizations[entry.view]].append(each)
+    scales = {done: _scaling(normalize, done, found.is_deep, images) for done, images in alike.items()}
 
     is_annotated = any(has_boxes(entry.label) or entry.mask is not None for entry in entries)
     group = group if all(len(each) == group for each in groups) else 1
@@ -218,21 +223,35 @@ def _drawn(found: PreviewSamples, channels: str, normalize: Any) -> Preview:
     side = max(min(_WIDTH // columns - tiles.GAP, _LARGEST_SIDE), tiles.SIDE)
     shown = []
     for entry, each in zip(entries, values, strict=True):
-        pixels = (scaling.guessed([each]) if entry.is_original else scale).colours(each)
+        scale = scaling.guessed([each]) if entry.is_original else scales[found.normalizations[entry.view]]
+        pixels = scale.colours(each)
         is_bgr = channels == "bgr" and not (entry.is_original and isinstance(entry.image, Image.Image))
         pixels = np.array(pixels[:, :, ::-1] if is_bgr else pixels, order="C")
         tile = labelled_tile(pixels, entry.label, found.names, side, entry.key, entry.zoom, entry.mask)
         title = tile.title if entry.title is None else entry.title
         shown.append(tile._replace(title=f"original: {title}".rstrip(": ") if entry.is_original else title))
-    remarks = [scale.caption, "Read as BGR." * (channels == "bgr"), *found.remarks]
+    remarks = [*_captions(scales, found.normalizations), "Read as BGR." * (channels == "bgr"), *found.remarks]
     return Preview(shown, columns, side, " ".join(filter(None, remarks)), found.names.legend, group)
 
 
-def _scaling(normalize: Any, found: PreviewSamples, images: list[np.ndarray]) -> scaling.Scaling:
+def _captions(scales: Mapping[Any, scaling.Scaling], normalizations: Sequence[Any]) -> list[str]:
+    """Says how values became colours, and for which views where that differs."""
+    views = defaultdict(list)
+    for view, done in enumerate(normalizations, 1):
+        if done in scales:
+            views[scales[done].caption].append(str(view))
+    if len(views) < 2:
+        return list(views)
+    return [f"View{'s' * (len(its) > 1)} {', '.join(its)}: {text}" for text, its in views.items() if text]
+
+
+def _scaling(
+    normalize: Any, done: scaling.Normalization | None, is_deep: bool, images: list[np.ndarray]
+) -> scaling.Scaling:
     floats = [image for image in images if image.dtype != np.uint8]
     if normalize == "none" or not floats:
         return scaling.AS_THEY_ARE
-    known = {"auto": found.normalization, "imagenet": IMAGENET}.get(normalize, normalize)
-    if found.is_deep:
+    known = {"auto": done, "imagenet": IMAGENET}.get(normalize, normalize)
+    if is_deep:
         return scaling.for_deep(floats, known)
     return scaling.undoing(known) if known else scaling.guessed(images)

@@ -356,6 +356,20 @@ def test_views_stand_side_by_side(pets):
     assert preview([[STACK] * 3, torch.tensor([4, 7])]).titles == ["4"] * 3 + ["7"] * 3
 
 
+@pytest.mark.parametrize("options", [{}, {"batch_transform": lambda views, labels: (views, labels)}])
+def test_each_view_has_its_own_normalisation_undone(tmp_path, options):
+    write_files(tmp_path, {"a/0.png": Image.fromarray(HWC), "a/1.png": Image.fromarray(HWC)})
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    views = [[*floats, v2.Normalize([0.5], [0.1])], floats, "train", [*floats, v2.Normalize([0.9], [2])]]
+    for source in (
+        nbloader.load(tmp_path, views=views, **options),
+        nbloader.ImageDataset(tmp_path, views=views),
+    ):
+        shown = preview(source)
+        assert colours(shown) == [ORANGE] * 8
+        assert "Views 1, 3, 4: Normalisation undone. View 2: Values from 0 to 1" in shown.caption
+
+
 @pytest.mark.parametrize("options", [{}, {"count": 2}, {"count": 2, "variants": 7}])
 def test_the_picture_is_not_shrunk_in_half_a_window(pets, options):
     assert Image.open(io.BytesIO(preview(nbloader.load(pets, size=16), **options).png)).width <= 490
