@@ -3,16 +3,17 @@
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
 from PIL import Image
 
 from nbloader.decode import jpeg
+from nbloader.decode.image import EncodedImage
 from nbloader.delivery.batches import part_at, paths_of, roles_in
-from nbloader.errors import OptionError
+from nbloader.errors import NbloaderError, OptionError
 from nbloader.formatting import counted, printable
 from nbloader.loader.dataset import ImageDataset, ours
 from nbloader.loader.measuring import Measures
@@ -21,11 +22,22 @@ from nbloader.randomness import seeded_globals
 from nbloader.reports import markup, tiles
 from nbloader.reports.fonts import LINE_HEIGHT, line_mask
 from nbloader.resources import memory_budget
-from nbloader.timing import COLLATING, DECODING, FETCHING, HANDING_OVER, TARGET_TRANSFORM, TO_TENSOR
+from nbloader.sample import FieldKind, Sample
+from nbloader.timing import (
+    COLLATING,
+    DECODING,
+    FETCHING,
+    HANDING_OVER,
+    TARGET_TRANSFORM,
+    TO_TENSOR,
+    StageTimer,
+)
+from nbloader.transforms.albumentations import inner_names
 from nbloader.transforms.compiler import CompiledTransform, compile_transform
 
 TRIAL_SECONDS = 4.0
 COPYING, BATCH_TRANSFORM = "copying", "batch_transform"
+_COMPILING_DRAWS = 48  # A step may act only by chance.
 _STARTING_IS_SLOW = 0.3  # as a share of the trial
 _NAME_WIDTH, _BAR_WIDTH, _FIGURE_WIDTH = 230, 300, 130
 
@@ -95,6 +107,7 @@ def profile(loader: Any) -> Profile:
         fix = "Name one of its values." if isinstance(loader, Mapping) else "Give it a DataLoader."
         raise OptionError(f"profile takes a loader, not this {type(loader).__name__}. {fix}")
     if hasattr(loader, "measure") and (found := ours(loader)):
+        _compile_kernels(found[0])
         return _by_stage(loader, loader.measure(TRIAL_SECONDS), found[0])
     return _from_outside(loader)
 
@@ -102,9 +115,24 @@ def profile(loader: Any) -> Profile:
 # A loader of ours
 
 
+def _compile_kernels(dataset: ImageDataset) -> None:
+    """Runs each fused step on a drawn image, since compiling its kernel would count as the step's time."""
+    transform = cast(CompiledTransform, dataset.pipeline.transform)
+    data, timer = tiles.png(Image.radial_gradient("L").resize((32, 32)).convert("RGB")), StageTimer()
+    image = EncodedImage("a drawn image", data, replace(dataset.decoding, decoder=None))
+    image.keep = True
+    for step in transform.steps if transform.fused else ():
+        alone = CompiledTransform(step)
+        with suppress(NbloaderError):  # The step needs another image, as a large crop does.
+            for seed in range(0 if alone.needs_workers else _COMPILING_DRAWS):
+                sample = Sample(0, "", seed, fields={"image": image}, kinds={"image": FieldKind.IMAGE})
+                alone.apply_head(sample, timer)
+                alone.apply_tail(sample, timer)
+
+
 def _by_stage(loader: Any, measures: Measures, dataset: ImageDataset) -> Profile:
     transform, timed = cast(CompiledTransform, dataset.pipeline.transform), measures.stage_seconds
-    steps = [stage for step in transform.stages for stage in timed if stage.partition(": ")[0] == step]
+    steps = [stage for stage in _stages_in_order(transform) if stage in timed]
     workers = {stage: timed[stage] for stage in (FETCHING, DECODING, *steps, *timed) if stage in timed}
     consumer = {
         TARGET_TRANSFORM: measures.target_transform_seconds,
@@ -130,6 +158,15 @@ def _by_stage(loader: Any, measures: Measures, dataset: ImageDataset) -> Profile
     facts |= _about_reads(measures, dataset, len(loader.sampler))
     advice = _advice(slowest, measures, loader, dataset, transform)
     return Profile(f"{rate:,.0f} images a second", in_ms, "ms an image", advice, facts, rate)
+
+
+def _stages_in_order(transform: CompiledTransform) -> list[str]:
+    """Lists the transform's stages, each after those of the Albumentations steps that it holds."""
+    return [
+        name
+        for stage, step in zip(transform.stages, transform.steps, strict=True)
+        for name in (*(f"{stage}: {inner}" for inner in inner_names(step).values()), stage)
+    ]
 
 
 def _step_name(stage: str) -> str:
@@ -160,7 +197,7 @@ def _advice(
     step, _, inner = stage.partition(": ")
     place = transform.stages.index(step) if step in transform.stages else None
     subjects = {
-        DECODING: "Decoding",
+        DECODING: "Decoding" if dataset.spec.decoder is None else "Decoding, with your decoder,",
         TO_TENSOR: "Making float tensors",
         HANDING_OVER: "Passing images to and from worker processes",
     }
@@ -201,12 +238,8 @@ def _fusing_would_help(stage: str, dataset: ImageDataset) -> bool:
 
 
 def _for_unfused_step(stage: str, transform: CompiledTransform, measures: Measures) -> str:
-    in_order = [
-        each
-        for step in transform.stages
-        for each in (step, *(inner for inner in measures.stage_seconds if inner.startswith(f"{step}: ")))
-    ]
-    place = in_order.index(stage)
+    in_order = _stages_in_order(transform)
+    place = in_order.index(stage if stage in in_order else stage.partition(": ")[0])
     before, later = in_order[: place + 1], [each for each in in_order[place + 1 :] if _shrinks(each)]
     fixes = ["make it cheaper"]
     if later and not any(map(_shrinks, before)):

@@ -1,5 +1,6 @@
 """Calls Albumentations' transforms, which take keywords and have generators of their own."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _FORMATS = {
     "albumentations": ("xyxy", True),
     "yolo": ("cxcywh", True),
 }
+_COMPOSITIONS = ("Compose", "Sequential", "OneOf", "SomeOf", "RandomOrder", "OneOrOther")
 
 
 def call(step: Any, image: Any, followers: Followers | None, finished: Callable[[str], None] | None) -> Any:
@@ -27,14 +29,17 @@ def call(step: Any, image: Any, followers: Followers | None, finished: Callable[
         step = _following_boxes(step)
     if hasattr(step, "set_random_seed"):
         step.set_random_seed(int(torch.randint(2**31, ())))
-    if finished and library_of(step) and type(step).__name__ == "Compose":
-        step = _reporting(step, finished)
     data = {"image": as_array(image)}
     if mask is not None:
         data["mask"] = _channels_last(mask)
     if target is not None:
         data |= _box_arguments(step, target, image)
-    result = step(**data)
+    if finished and _holds_steps(step):
+        timer = _InnerTimer(step, finished)
+        result = timer.start(step)(**data)
+        timer.stop()
+    else:
+        result = step(**data)
 
     image = like(image, result["image"])
     if followers and mask is not None:
@@ -54,9 +59,8 @@ def _channels_last(mask: torch.Tensor) -> np.ndarray:
 
 
 def _channels_first(mask: Any, size: Any, has_channels: bool) -> Any:
-    is_last = (
-        has_channels and mask.ndim == 3 and tuple(mask.shape[1::-1]) == size
-    )  # ToTensorV2 may have moved it.
+    # ToTensorV2 may have moved the channels already.
+    is_last = has_channels and mask.ndim == 3 and tuple(mask.shape[1::-1]) == size
     return np.moveaxis(np.asarray(mask), 2, 0) if is_last else mask
 
 
@@ -100,20 +104,54 @@ def _following_boxes(step: Any) -> Any:
     return albumentations.Compose(steps, albumentations.BboxParams("pascal_voc", clip=True), p=chance)
 
 
-class _ReportingSteps(list[Any]):
-    """A Compose's steps. When its loop asks for the next one, the last one has finished."""
+def inner_names(step: Any) -> dict[int, str]:
+    """Names the steps that a Compose holds at any depth, by their ids and in order. No two share a name."""
+    names, uses = {}, Counter[str]()
+    for each in _innermost(step) if _holds_steps(step) else ():
+        uses[name := name_of(each)] += 1
+        names[id(each)] = name if uses[name] == 1 else f"{name} #{uses[name]}"
+    return names
 
-    finished: Callable[[str], None]
+
+def _holds_steps(step: Any) -> bool:
+    return type(step).__name__ in _COMPOSITIONS and library_of(step) == "albumentations"
+
+
+def _innermost(step: Any) -> list[Any]:
+    return [each for inner in step.transforms for each in _innermost(inner)] if _holds_steps(step) else [step]
+
+
+class _InnerTimer:
+    """Tells `finished` when each step inside a Compose has ended."""
+
+    def __init__(self, compose: Any, finished: Callable[[str], None]) -> None:
+        self._names, self._finished, self._running = inner_names(compose), finished, ""
+
+    def start(self, step: Any) -> Any:
+        """Returns what to call for a step. For a composition that is a twin, whose own steps are timed."""
+        self.stop()
+        if not _holds_steps(step):
+            self._running = self._names[id(step)]
+            return step
+        twin, steps = object.__new__(type(step)), _TimedSteps(step.transforms)  # copy.copy would seed it anew
+        steps.timer = self
+        vars(twin).update(vars(step), transforms=steps)
+        return twin
+
+    def stop(self) -> None:
+        if self._running:
+            self._finished(self._running)
+        self._running = ""
+
+
+class _TimedSteps(list[Any]):
+    """A composition's steps. It takes each one just before it calls it, so the last one has ended by then."""
+
+    timer: _InnerTimer
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.timer.start(super().__getitem__(at))
 
     def __iter__(self) -> Iterator[Any]:
-        for step in super().__iter__():
-            yield step
-            self.finished(name_of(step))
-
-
-def _reporting(compose: Any, finished: Callable[[str], None]) -> Any:
-    """Returns a twin that runs the same code on the same steps. `copy.copy` would seed it anew."""
-    twin, steps = object.__new__(type(compose)), _ReportingSteps(compose.transforms)
-    steps.finished = finished
-    vars(twin).update(vars(compose), transforms=steps)
-    return twin
+        yield from map(self.timer.start, super().__iter__())
+        self.timer.stop()

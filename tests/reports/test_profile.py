@@ -16,6 +16,8 @@ from nbloader import NbloaderError, profile
 from nbloader.loader.measuring import Measures
 from nbloader.reports.waiting import WAITING, WaitWatch
 from nbloader.timing import HANDING_OVER
+from nbloader.transforms import kernels
+from nbloader.transforms.jit import Kernel
 from tests.support.fault_proxy import FaultProxy
 from tests.support.images import textured, write_files
 
@@ -167,6 +169,36 @@ def test_the_slow_step_inside_an_albumentations_compose_is_named(pets):
     found = profile(nbloader.load(pets, transform=steps, limit=9, num_workers=0))
     assert slowest(found).endswith("Smudge") and "Smudge" in found.advice
     assert "run it after A.Resize" in found.advice
+
+
+def test_a_slow_step_is_found_at_any_depth_and_told_from_its_namesake(pets):
+    import albumentations as A
+
+    def wait(image, **_):
+        return dawdle(image)
+
+    quick, slow = A.Lambda(), A.Lambda(image=wait)
+    steps = A.Compose([quick, A.Sequential([A.OneOf([slow], p=1), A.Blur()], p=1), A.Resize(16, 16)])
+    found = profile(nbloader.load(pets, transform=steps, limit=9, num_workers=0))
+    inner = [stage.partition(": ")[2] for stage in found.stages if ": " in stage]
+    assert inner == ["A.Lambda", "A.Lambda #2", "A.Blur", "A.Resize"]
+    assert found.advice.startswith("A.Lambda #2, in step 1") and "run it after A.Resize" in found.advice
+
+
+def test_kernels_are_compiled_before_the_trial(pets, monkeypatch):
+    all_kernels = [each for each in vars(kernels).values() if isinstance(each, Kernel)]
+    for each in all_kernels:
+        monkeypatch.setattr(each, "compiled", None)
+    steps = [v2.Resize((16, 16)), v2.RandomGrayscale(0.2), v2.GaussianBlur(3)]
+    loader, compiled = nbloader.load(pets, transform=steps, num_workers=0), []
+
+    def measure(seconds):
+        compiled.append([each for each in all_kernels if each.compiled])
+        return type(loader).measure(loader, seconds)
+
+    monkeypatch.setattr(loader, "measure", measure)
+    profile(loader)
+    assert compiled[0] and compiled[0] == [each for each in all_kernels if each.compiled]
 
 
 def advice_where_slowest(monkeypatch, loader, stage=None, **measures):
