@@ -20,6 +20,7 @@ _WHOLE = re.compile(r"[+-]?[0-9]+")
 _WITH_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+(e[+-]?[0-9]+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _LIKE_AN_ID = re.compile(r"0[0-9]+|[0-9]{19,}")
+_INFINITE = {"inf": "1e999", "-inf": "-1e999", "infinity": "1e999", "-infinity": "-1e999"}
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 
 #: A column as it was read: a CSV file's text, an array, or a list of Python values with None for missing.
@@ -181,7 +182,7 @@ def _parsed(texts: list[str], decimal_comma: bool) -> np.ndarray:
     if filled and not any(map(_LIKE_AN_ID.fullmatch, filled)):
         if all(_WHOLE.fullmatch(text) and len(text) < 19 for text in texts):
             return np.array(list(map(int, texts)), np.int64)
-        values = parse_numbers(texts, decimal_comma)
+        values = parse_numbers([_INFINITE.get(text.lower(), text) for text in texts], decimal_comma)
         if np.isnan(values).sum() == len(texts) - len(filled):
             return values
     return object_array([text or None for text in texts])

@@ -47,8 +47,7 @@ def excluded(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Spl
         if not any(map(is_dropped, source_keys)):
             raise OptionError(
                 f"exclude={spec.exclude!r} matches no file. A glob must match a whole key, such as "
-                f"{example!r}: "
-                "* stands for any text. A file of keys must end in .csv."
+                f"{example!r}: * stands for any text. A file of keys must end in .csv."
             )
     else:
         keys = keys_to_drop(spec)
@@ -177,6 +176,8 @@ def _unmatched_warning(
     if not (unmatched := [key for key in keys if key not in matched]):
         return []
     how = f"A key is a file's whole path below the source, such as {example!r}."
+    if option == "exclude" and "*" in unmatched[0]:
+        how += " A list holds keys and not globs: give one glob by itself."
     if not matched:
         raise OptionError(f"No key in {option} matches a file: it has {some_of(unmatched, 3)}. {how}")
     text = f"No file matches {counted(len(unmatched), 'key')} in {option}: {some_of(unmatched, 3)}. {how}"

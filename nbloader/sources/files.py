@@ -126,6 +126,8 @@ class Files:
                 "Unpack it, and name the folder that it makes. Only .zip, .tar, .tar.gz and .tgz "
                 "archives are read in place."
             )
+        elif ".arrow" in suffixes:
+            fix = "If the datasets library saved these, write them with its to_parquet, and name that file."
         else:
             fix = (
                 f"Name a folder with files that end in {', '.join(IMAGE_SUFFIXES)}, or give decoder= "

@@ -26,7 +26,14 @@ from nbloader.sources.labelling.reading import is_relative, needs_table, read_en
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.selecting import SELECTING_OPTIONS, select
 from nbloader.sources.shards.opening import PACKED_MARKS, open_listed, open_named, shard_samples
-from nbloader.sources.split_names import NO_SPLIT, TRAIN, loose_splits, split_of_folder, takes_loose_splits
+from nbloader.sources.split_names import (
+    NO_SPLIT,
+    TRAIN,
+    loose_splits,
+    split_of_folder,
+    splits_of_siblings,
+    takes_loose_splits,
+)
 from nbloader.storage.listing import Listing, PackedStrings
 from nbloader.storage.opening import normalize_source, open_folder
 
@@ -48,7 +55,7 @@ def find_samples(spec: LoaderSpec, *, all_splits: bool = False) -> Splits:
     if isinstance(spec.source, str):
         found, keys = _read_source(_open(spec.source, spec), spec, loose)
     else:
-        found, keys = _read_sources(spec, loose)
+        found, keys = _read_sources(spec, loose, takes_splits=all_splits or bool(spec.split))
     if list(found) == ["train"] and not spec.split:  # There is nothing to choose among.
         found = {None: replace(found["train"], split=None)}
     if not SELECTING_OPTIONS.isdisjoint(spec.given()):
@@ -104,7 +111,8 @@ def _open(source: str, spec: LoaderSpec) -> OpenedSource:
     return OpenedSource(store, listing)
 
 
-def _read_source(opened: OpenedSource, spec: LoaderSpec, loose: bool) -> Found:
+def _read_source(opened: OpenedSource, spec: LoaderSpec, loose: bool, may_be_split: bool = True) -> Found:
+    """Reads one source. `may_be_split` says whether its own name can make it a split."""
     spec = opened.spec or spec
     notes = _saved_listing_warning(opened.listing)
     if opened.holds_shards:
@@ -114,26 +122,34 @@ def _read_source(opened: OpenedSource, spec: LoaderSpec, loose: bool) -> Found:
     else:
         found, file_split = _read_files(Files.of(opened.store, opened.listing), spec, loose)
         keys, notes = opened.listing.keys, [*opened.notes, *notes]
-    return with_notes(_as_named_split(found, file_split, spec), notes), keys
+    return with_notes(_as_named_split(found, file_split, spec) if may_be_split else found, notes), keys
 
 
-def _read_sources(spec: LoaderSpec, loose: bool) -> Found:
+def _read_sources(spec: LoaderSpec, loose: bool, takes_splits: bool) -> Found:
     specs = [source_lists.spec_for(place, spec) for place in range(len(spec.source))]
     opened = [_open(str(each.source), each) for each in specs]
+    names = [_own_name(each.store.root) for each in opened]
+    splits = splits_of_siblings(set(names))
     has_own_labels = isinstance(spec.labels, str) and (_is_word(spec.labels) or is_relative(spec.labels))
-    if has_own_labels or any(each.holds_shards for each in opened):
-        parts = [_read_source(*pair, loose) for pair in zip(opened, specs, strict=True)]
-        keys = PackedStrings.join(
-            [source_lists.placed_keys(place, part[1]) for place, part in enumerate(parts)]
+    has_shards = any(each.holds_shards for each in opened)
+    if has_shards and not (has_own_labels or callable(spec.labels)):
+        raise OptionError(
+            "One table in labels= does not combine with a list of sources that has shards or Parquet. Name "
+            "the shards as one source, by their folder or with braces, or give a function of the key."
         )
-        return source_lists.join_sources([part[0] for part in parts]), keys
-
-    # One table or function labels them all, so they are read as one listing.
-    store = source_lists.JoinedStore([each.store for each in opened])
-    notes = source_lists.overlap_warnings(store.parts)
-    notes += [note for each in opened for note in (*each.notes, *_saved_listing_warning(each.listing))]
-    listing = source_lists.join_listings([each.listing for each in opened])
-    return _read_source(OpenedSource(store, listing, tuple(notes)), spec, loose)
+    if has_own_labels or has_shards:
+        parts = [_read_source(*pair, loose, not splits) for pair in zip(opened, specs, strict=True)]
+        found = source_lists.join_sources([part[0] for part in parts], spec)
+        keys = PackedStrings.join([source_lists.placed_keys(at, part[1]) for at, part in enumerate(parts)])
+    else:  # One table or function labels them all, so they are read as one listing.
+        store = source_lists.JoinedStore([each.store for each in opened])
+        listing = source_lists.join_listings([each.listing for each in opened])
+        notes = [note for each in opened for note in (*each.notes, *_saved_listing_warning(each.listing))]
+        found, keys = _read_source(OpenedSource(store, listing, tuple(notes)), spec, loose, not splits)
+    if splits and list(found) == [None]:
+        numbers = [splits[name] for name in names]
+        found = source_lists.divide_by_source(found[None], numbers, spec, takes_splits)
+    return with_notes(found, source_lists.overlap_warnings(opened)), keys
 
 
 def _read_files(files: Files, spec: LoaderSpec, loose: bool) -> tuple[Splits, int]:
@@ -203,9 +219,9 @@ def _as_named_split(found: Splits, file_split: int, spec: LoaderSpec) -> Splits:
         return found
     split = SPLITS[numbers.pop()]
     text = (
-        f"The {'source' if file_split == NO_SPLIT else 'label file'} is named as a {split} split, but "
-        "is loaded "
-        f'for training, with random crops and shuffling. To load it as held out, give split="{split}".'
+        f"The {'source' if file_split == NO_SPLIT else 'label file'} is named as a {split} split, but is "
+        "loaded for training, with random crops and shuffling. To load it as held out, give "
+        f'split="{split}".'
     )
     return {None: whole.with_notes([Note(text, warning=True)])}
 
@@ -227,8 +243,7 @@ def _ignored_files_notes(files: Files, labelled: Labelled, spec: LoaderSpec) -> 
         suffixes = Counter(posixpath.splitext(key)[1].lower() for key in keys)
         text = (
             f"nbloader cannot decode {counted(len(keys), 'picture')} among them, ending in "
-            f"{some_of(suffixes)}. "
-            "To load those, give decoder= and include=."
+            f"{some_of(suffixes)}. To load those, give decoder= and include=."
         )
         notes.append(Note(text, keys, warning=True))
     return notes

@@ -21,6 +21,7 @@ from nbloader.sources.split_names import (
     split_number,
     split_pair,
     splits_of_siblings,
+    takes_loose_splits,
 )
 
 #: A folder of such a name, with no other beside it, is a container and not a class.
@@ -145,15 +146,23 @@ def split_folders_warning(files: Files, rows: np.ndarray, spec: LoaderSpec) -> l
         return []
     names = list(layout.numbers) if layout else pair or ()
     keys = [folder for folder in folders if not set(folder.split("/")).isdisjoint(names)]
-    fix = (
-        "choose the images with include=, as in "
-        f'include="*{next(name for name in names if loose_splits(name) == (TRAIN,))}/*"'
+    training = next(name for name in names if loose_splits(name) == (TRAIN,))
+    base = _below_wrappers("", folders)
+    # Where these folders are the classes, choosing one with include= would leave one class.
+    are_classes = (
+        isinstance(spec.labels, str) and spec.labels == "auto" and training in _names_below(base, folders)
     )
+    if are_classes:
+        fix = f"name {files.store.url(base + training)} as the source"
+    else:
+        fix = f'choose the images with include=, as in include="*{training}/*"'
     if layout:
         return [merged_splits_warning(f"The folders {some_of(names)}", keys, spec, fix)]
+    if are_classes and takes_loose_splits(spec, all_splits=True):
+        fix += f", or give nbloader.load_splits include={[f'{base}{name}/*' for name in names]}"
     text = (
         f"The folders {some_of(names)} look like splits, but others beside them do not, so held-out and "
-        f"training images are loaded together. To keep them apart, {fix}, or name one as the source."
+        f"training images are loaded together. To keep them apart, {fix}."
     )
     return [Note(text, keys, warning=True)]
 
@@ -164,6 +173,8 @@ def _split_by_folders(
     """Returns the rows that are kept, their splits, the split folders, and notes."""
     folders = dict.fromkeys(files.folders_holding(rows))
     layout = loose_split_folders(folders)
+    if loose and spec.include and not layout:  # It may rule out the siblings that are no splits.
+        layout = loose_split_folders(files.folders_holding(files.wanted(rows, spec.replace(split=None))))
     are_classes = spec.labels == "folders" and not (layout and layout.in_classes)
     layout = None if are_classes else layout
     found = layout if layout and loose else _exact_split_folders(folders, spec, layout)
@@ -196,10 +207,11 @@ def _exact_split_folders(
                 return layout
             ending = next(filter(None, map(_MASKS_ENDING.search, others)), None)
             masks = f' If those hold masks, give masks="*{ending[0]}".' if ending else ""
+            first = SPLITS[min(map(split_number, splits))]
             raise SourceError(
                 f"{spec.source} has folders named as splits ({some_of(splits)}) beside others "
                 f'({some_of(others)}). Give labels="folders" if they are all classes, or '
-                f'split="{SPLITS[split_number(splits[0])]}" to load a split and leave the others out.{masks}'
+                f'split="{first}" to load a split and leave the others out.{masks}'
             )
         if not spec.split:
             return None

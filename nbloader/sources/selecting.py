@@ -40,8 +40,9 @@ def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Split
     if spec.include:
         found = _included(found, spec.include)
     masks = next(iter(found.values())).masks
+    absent: list[str] = []
     if spec.classes and not (masks and masks.classes):  # With masks, it may name their indices.
-        found = _with_classes(found, spec.classes)
+        found, absent = _with_classes(found, spec.classes)
     if spec.val_fraction or spec.folds:
         found = with_validation(found, spec)
     # Edits come after the splits are made, so that they move no other sample.
@@ -49,6 +50,10 @@ def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Split
         found = excluded(found, source_keys, spec)
     if spec.relabel is not None:
         found = relabelled(found, source_keys, spec)
+        absent = [name for name in absent if not _has_class(found, name)]
+    if absent:
+        text = f"The data lacks {counted(len(absent), 'class')} that classes names."
+        found = with_notes(found, [Note(text, absent, warning=True)])
     if spec.limit:
         found = {split: _limited(index, spec.limit) for split, index in found.items()}
     if spec.sampling != "uniform":
@@ -103,7 +108,8 @@ def _included(found: Splits, globs: str | tuple[str, ...]) -> Splits:
     )
 
 
-def _with_classes(found: Splits, given: tuple[str, ...]) -> Splits:
+def _with_classes(found: Splits, given: tuple[str, ...]) -> tuple[Splits, list[str]]:
+    """Returns the splits with the given classes, and those of the classes that the data lacks."""
     first = next(iter(found.values()))
     known, given = first.classes, tuple(map(composed, given))
     if not known:
@@ -124,8 +130,15 @@ def _with_classes(found: Splits, given: tuple[str, ...]) -> Splits:
     chosen = without_empty({split: _renumbered(index, known, given) for split, index in found.items()}, True)
     if not chosen or set(known) & set(given) <= {BACKGROUND}:
         raise OptionError(f"No image is of a class that classes names. The data has {some_of(known)}.")
-    note = Note(f"The data lacks {counted(len(absent), 'class')} that classes names.", absent, True)
-    return with_notes(chosen, [note] * bool(absent))
+    return chosen, absent
+
+
+def _has_class(found: Splits, name: str) -> bool:
+    for index in found.values():
+        labels, number = np.asarray(index.labels), index.classes.index(name)
+        if (labels == number if labels.ndim == 1 else labels[:, number] > 0).any():
+            return True
+    return False
 
 
 def _renumbered(index: Index, known: tuple[str, ...], classes: tuple[str, ...]) -> Index:
@@ -166,9 +179,8 @@ def _weighted(index: Index, sampling: str) -> Index:
         return index if is_held_out else _weighted_by(index, sampling, column)
     if not index.classes or (index.masks and index.masks.classes):
         raise OptionError(
-            'sampling="balanced" needs a class for each image, and these have none. Give labels=, or '
-            "the name "
-            "of a column of weights in sampling."
+            'sampling="balanced" needs a class for each image, and these have none. Give labels=, or the '
+            "name of a column of weights in sampling."
         )
     if is_held_out:
         return index
@@ -184,9 +196,8 @@ def _weighted_by(index: Index, name: str, column: np.ndarray) -> Index:
             (row for row, value in enumerate(column) if isinstance(value, str) and not _is_float(value)), 0
         )
         raise OptionError(
-            f"sampling={name!r} needs numbers, but {index.key(row)} has {column[row]!r:.80}. Name a "
-            "column of "
-            'weights, or give sampling="balanced".'
+            f"sampling={name!r} needs numbers, but {index.key(row)} has {column[row]!r:.80}. Name a column "
+            'of weights, or give sampling="balanced".'
         )
     weights = column.astype(np.float64)
     if not (is_valid := np.isfinite(weights) & (weights >= 0)).all():

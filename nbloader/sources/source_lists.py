@@ -10,12 +10,22 @@ import numpy as np
 
 from nbloader.errors import ReadError, SourceError
 from nbloader.formatting import counted
-from nbloader.options.spec import LoaderSpec
+from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import TableColumns
-from nbloader.sources.index import BACKGROUND, Index, Splits, are_positions, join_classes, with_classes
+from nbloader.sources.files import OpenedSource, composed
+from nbloader.sources.index import (
+    BACKGROUND,
+    Index,
+    Splits,
+    are_positions,
+    join_classes,
+    with_classes,
+    with_notes,
+)
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.notes import Note, some_of
+from nbloader.sources.split_names import TRAIN, VAL
 from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
 from nbloader.storage.store import Page, ReadStats, Store
 
@@ -135,10 +145,19 @@ def join_listings(listings: Sequence[Listing], places: Sequence[int] | None = No
     )
 
 
-def overlap_warnings(stores: Sequence[Store]) -> list[Note]:
+def overlap_warnings(sources: Sequence[OpenedSource]) -> list[Note]:
     """Warns where one source is another, or lies inside it, so that images come twice under two keys."""
-    for (_, outer), (_, inner) in permutations(enumerate(stores), 2):
-        if f"{inner.identity}/".startswith(f"{outer.identity}/"):
+    shards = [
+        set()
+        if each.shards is None
+        else {f"{each.store.identity}/{key}" for key in each.listing.keys.take(each.shards)}
+        for each in sources
+    ]
+    for (outer, own), (inner, others) in permutations(
+        zip((each.store for each in sources), shards, strict=True), 2
+    ):
+        # Shards of one folder can be different sources.
+        if (own & others) if own or others else f"{inner.identity}/".startswith(f"{outer.identity}/"):
             text = (
                 f"The sources {outer.root} and {inner.root} overlap, so some images may come twice. "
                 "List each once."
@@ -147,11 +166,12 @@ def overlap_warnings(stores: Sequence[Store]) -> list[Note]:
     return []
 
 
-def join_sources(sources: Sequence[Splits]) -> Splits:
+def join_sources(sources: Sequence[Splits], spec: LoaderSpec) -> Splits:
     """Joins each split over the sources. Classes are joined by name."""
+    sources = [{split: _with_names(index, spec) for split, index in each.items()} for each in sources]
     firsts = [next(iter(splits.values())) for splits in sources]
     store = JoinedStore([index.store for index in firsts])
-    notes = overlap_warnings(store.parts)
+    notes: list[Note] = []
     for place, splits in enumerate(sources):
         said = {id(note): note for index in splits.values() for note in index.notes}
         notes += [_placed_note(place, note, splits) for note in said.values()]
@@ -190,6 +210,40 @@ def join_sources(sources: Sequence[Splits]) -> Splits:
             origins=np.stack(origins, axis=1),
         )
     return joined
+
+
+def divide_by_source(whole: Index, numbers: Sequence[int], spec: LoaderSpec, takes_splits: bool) -> Splits:
+    """Makes a split of each source, where all are named as splits. `numbers` has each one's split."""
+    is_divided = bool(spec.val_fraction or spec.folds)
+    # Training and validation that are listed together for new folds are one set.
+    numbers = [TRAIN if is_divided and number == VAL else number for number in numbers]
+    if len(set(numbers)) < 2:
+        return {None: whole}
+    if not takes_splits:
+        text = (
+            "The sources are named as splits, but held-out and training images are loaded together. To keep "
+            'them apart, give split="train", or use nbloader.load_splits.'
+        )
+        return {None: whole.with_notes([Note(text, list(spec.source), warning=True)])}
+    splits = np.array(numbers)[[int(key.partition("/")[0]) for key in whole.objects.keys]]
+    members = {split: np.flatnonzero(splits == number) for number, split in enumerate(SPLITS)}
+    taken = ", ".join(
+        f"{source} as {SPLITS[number]}"
+        for source, number in zip(spec.source, numbers, strict=True)
+        if len(members[SPLITS[number]])
+    )
+    found: Splits = {
+        split: replace(whole.take(rows), split=split) for split, rows in members.items() if len(rows)
+    }
+    return with_notes(found, [Note(f"Took the sources {taken}.")])
+
+
+def _with_names(index: Index, spec: LoaderSpec) -> Index:
+    """Lets `classes` name a source's bare numbers, so that they join the names of the other sources."""
+    given, known = tuple(map(composed, spec.classes or ())), index.classes
+    if isinstance(index.labels, Boxes) or index.masks or not are_positions(known) or set(given) & set(known):
+        return index
+    return replace(index, classes=given[: len(known)]) if len(given) >= len(known) else index
 
 
 def _placed_note(place: int, note: Note, splits: Splits) -> Note:
@@ -232,8 +286,8 @@ def _label_notes(firsts: Sequence[Index]) -> list[Note]:
     names = {name for classes in lists for name in classes} - {BACKGROUND}
     if len(set(map(are_positions, lists))) > 1:
         text = (
-            "Some sources have numbers as classes and others names, and none of those are joined. Give "
-            "them one kind."
+            "Some sources have numbers as classes and others names, and none of those are joined. Name the "
+            "numbers with classes=."
         )
         notes.append(Note(text, sorted(names), warning=True))
     elif len({" ".join(name.casefold().split()) for name in names}) < len(names):
@@ -278,8 +332,8 @@ def _joined_masks(parts: Mapping[int, Index], firsts: Sequence[Index]) -> MaskFi
     if len({(masks.binary, None if masks.binary else masks.values) for masks in every}) > 1:
         raise SourceError(
             "The sources' masks store their classes in different ways, such as 0 and 255 in one and "
-            "indices in "
-            "another. Say how to read them all with mask_values=, as in mask_values={0: 0, 1: 1, 255: 1}."
+            "indices in another. Say how to read them all with mask_values=, as in "
+            f"mask_values={0: 0, 1: 1, 255: 1}."
         )
     return replace(
         every[0],

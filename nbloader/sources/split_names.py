@@ -45,6 +45,19 @@ def split_of_file(key: str) -> int:
     return numbers.pop() if len(numbers) == 1 else split_of_folder(folder)
 
 
+def splits_of_shards(keys: Sequence[str]) -> list[int]:
+    """Returns the split of each shard by its name or folder. Loose names count where all shards have one."""
+    numbers = list(map(split_of_file, keys))
+    if NO_SPLIT not in numbers:
+        return numbers
+    parts = [key.rpartition("/") for key in keys]
+    stems = [re.split(r"[-_]?[0-9]{2}|\.", name)[0] for _, _, name in parts]
+    for names in (stems, [folder for folder, _, _ in parts]):
+        if loose := splits_of_siblings(set(names)):
+            return [loose[name] for name in names]
+    return numbers
+
+
 def loose_splits(name: str) -> tuple[int, ...]:
     """Returns the splits that a name could stand for, whatever its other words are."""
     number = _parse(name)[0]

@@ -267,3 +267,9 @@ def test_a_tar_in_s3_is_read_once(data, s3, proxy, name):
     before = proxy.gets
     assert len(epoch(source, endpoint=proxy.endpoint)[0]) == 6
     assert proxy.gets == before
+
+
+def test_a_label_file_beside_the_one_archive_is_pointed_out(data):
+    write_zip(data / "train.zip", {"1.jpg": JPEGS[0]})
+    write_files(data, {"sample_submission.csv": "id,label\n2,x\n", "train.csv": "id,label\n1,cat\n"})
+    assert "give labels='train.csv'" in warned(data) and not warned(data, labels="train.csv")

@@ -301,3 +301,41 @@ def test_a_written_data_set_is_never_read_as_foreign_shards(data):
     for location in (data / "sets", result.shards[0], data / "sets/small/shard-{000000..000001}-000.tar"):
         with pytest.raises(SourceError, match=r"transform_dataset wrote\. Name its .*sets/small"):
             dataset(location)
+
+
+def test_one_shard_of_img2dataset(data):
+    write_tar(data / "00000.tar", {"000.jpg": JPEGS[0], "000.txt": "a cat"})
+    write_files(data, {"00000.parquet": b"PAR1", "00000_stats.json": "{}"})
+    for source in (data, data / "00000.tar"):
+        assert values(source, ("key", "txt")) == [("00000.tar/000", "a cat")]
+
+
+@pytest.mark.parametrize(
+    "names", [("train-000.tar", "dev-000.tar"), ("partial-train/000.tar", "partial-validation/000.tar")]
+)
+def test_loose_names_of_shards_give_the_splits(data, names):
+    for name in names:
+        write_tar(data / name, {"a.jpg": JPEGS[0], "a.cls": "0"})
+    assert values(data, "key", split="val") == [f"{names[1]}/a"] and not warned(data, split="train")
+
+
+def test_some_shards_of_one_folder(data):
+    a, b, _ = (write_tar(data / f"{name}.tar", {"x.jpg": JPEGS[0], "x.cls": "0"}) for name in "abc")
+    assert values(f"{data}/{{a,c}}.tar", "key") == ["a.tar/x", "c.tar/x"]
+    assert not warned([a, b]) and "overlap" in warned([a, data])
+    with pytest.raises(SourceError, match=r'is no glob.*include="a\*\.tar/\*"'):
+        dataset(f"{data}/a*.tar")
+    assert values(data, "key", include="a*.tar/*") == ["a.tar/x"]
+
+
+def test_shards_in_a_list_of_sources(data):
+    shard = write_tar(data / "a.tar", {"x.jpg": JPEGS[0], "x.cls": "1", "y.jpg": JPEGS[1], "y.cls": "0"})
+    sources = [shard, write_files(data / "pets", {"cat/1.jpg": JPEGS[2], "dog/1.jpg": JPEGS[3]})]
+    assert "Name the numbers with classes=" in warned(sources)
+    assert values(sources, "label", classes=["dog", "cat"]) == [1, 0, 1, 0]
+    assert not warned(sources, classes=["dog", "cat"])
+
+    labels = {"0/a.tar/y": "fox", "1/cat/1.jpg": "owl"}
+    with pytest.raises(OptionError, match="does not combine with a list"):
+        dataset(sources, labels=labels)
+    assert values(sources, ("key", "label"), labels=labels.get) == [("0/a.tar/y", 0), ("1/cat/1.jpg", 1)]

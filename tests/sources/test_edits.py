@@ -133,3 +133,9 @@ def test_bad_edits(root, options, message):
 def test_bad_files(root, saved, option, rows, message):
     with pytest.raises((SourceError, OptionError), match=message):
         find(root, **{option: saved(rows)})
+
+
+def test_a_class_that_only_relabel_fills_is_no_warning(root):
+    options = {"classes": ["=cat", "dog", "fox", "owl"], "relabel": {"dog/0.jpg": "fox"}}
+    index = only(root, **options)
+    assert named(index)["dog/0.jpg"] == "fox" and list(note(index, "lacks 1 class").keys) == ["owl"]

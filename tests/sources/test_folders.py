@@ -1,3 +1,5 @@
+import re
+import sys
 import unicodedata
 
 import pytest
@@ -156,3 +158,14 @@ def test_spellings_of_one_source(pets_in_s3):
         f"https://s3.console.aws.amazon.com/s3/buckets/{bucket}?prefix={prefix}/",
     ]
     assert {only(each).fingerprint for each in spellings} == {only(pets_in_s3).fingerprint}
+
+
+def test_class_folders_run_no_code_for_shards_tables_or_edits(disk):
+    root, files = disk("cat/1.jpg dog/1.jpg"), set()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_globals.get("__name__", "")))
+    try:
+        assert len(only(root)) == 2
+    finally:
+        sys.setprofile(None)
+    assert "nbloader.sources.folders" in files
+    assert not [name for name in files if re.search("shards|archives|labelling|selecting|edits", name)]

@@ -195,3 +195,40 @@ def test_bad_frames(root, frame):
         find(root, labels=frame[:0])
     with pytest.raises(OptionError, match="the DataFrame as labels="):
         find(frame)
+
+
+def test_the_table_of_a_dataset_can_be_given_back(disk):
+    root = disk("train/cat/1.jpg train/dog/1.jpg train/dog/2.jpg test/1.jpg")
+    table = pd.concat(index.to_pandas() for index in find(root, classes=["dog", "cat"]).values())
+    found = find(root, labels=table[::-1])
+    assert found["train"].classes == ("dog", "cat") and not warnings_of(found["train"])
+    assert found["train"].labels.tolist() == [0, 0, 1] and found["test"].labels.tolist() == [-1]
+
+    table["class"] = ["cat", "cat", "dog", None]  # One column was edited and the other not.
+    with pytest.raises(SourceError, match="could be the label: 'label', 'class'"):
+        find(root, labels=table)
+
+
+@pytest.mark.parametrize("labels", ["none", {"0003": 0.5, "0007": 1.5, "0012": 2.5}])
+def test_a_table_without_classes_can_be_given_back(root, labels):
+    index = only(root, labels=labels)
+    assert named(only(root, labels=index.to_pandas())) == named(index)
+
+
+@pytest.mark.parametrize("kind", [int, float])
+def test_ordered_categories_that_are_numbers_are_the_classes(root, frame, kind):
+    grades = pd.Categorical(np.array([10, 20, 10], kind), np.array([20, 10], kind), ordered=True)
+    index = only(root, labels=frame.assign(label=grades))
+    assert (index.classes, index.labels.tolist()) == (("20", "10"), [1, 0, 1])
+
+
+def test_ids_that_fit_two_splits_get_the_glob_that_settles_it(disk):
+    root, table = disk("test/1.jpg train/1.jpg"), pd.DataFrame({"id": [1], "label": ["cat"]})
+    with pytest.raises(SourceError, match=r'include="train/\*"'):
+        find(root, labels=table)
+    assert named(only(root, labels=table, include="train/*")) == {"train/1.jpg": "cat"}
+
+
+def test_infinity_in_a_file_is_a_number(disk):
+    root = disk("a.jpg b.jpg", {"y.csv": "file,label,range\na.jpg,x,-inf\nb.jpg,y,2\n"})
+    assert only(root, labels="y.csv").columns["range"].tolist() == [-np.inf, 2]

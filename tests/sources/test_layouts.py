@@ -130,7 +130,7 @@ def test_lists_of_images_are_splits(disk, other):
     assert keys_by_split(all_splits(root, labels="*.txt")) == {"train": ["a/1.jpg"], "test": ["a/2.jpg"]}
     merged = only(root, labels="*.txt")
     assert len(merged) == 2 and note(merged, "look like splits").warning
-    assert "labels='*.txt'" in note(only(root), "list the splits").text
+    assert f"labels='{'t' * bool(other)}*.txt'" in note(only(root), "list the splits").text
 
 
 def test_label_files_divide_one_split_folder(disk):
@@ -345,3 +345,84 @@ def test_the_limit_of_csv_is_restored(disk):
     with pytest.raises(SourceError):
         find(disk("a.jpg", {"bad.csv": "id,label\na,1,2"}), labels="bad.csv")
     assert csv.field_size_limit() == before
+
+
+def test_the_advice_on_splits_beside_other_folders_works(disk):
+    root = disk([*in_folders("seg_train", "seg_test"), "seg_pred/9.jpg"])
+    (warning,) = warnings_of(only(root))
+    assert f"name {root}/seg_train as the source" in warning
+    assert "include=['seg_train/*', 'seg_test/*']" in warning
+    found = all_splits(root, include=["seg_train/*", "seg_test/*"])
+    assert named(found["test"]) == {"seg_test/cat/1.jpg": "cat", "seg_test/dog/1.jpg": "dog"}
+    assert len(found["train"]) == 2 and not warnings_of(found["train"])
+
+
+def test_the_split_that_an_error_offers_is_for_training(disk):
+    with pytest.raises(SourceError, match='split="train" to load a split'):
+        find(disk(in_folders("test", "train", "extra")))
+
+
+def test_the_hint_names_a_file_for_the_split_that_lacks_labels(disk):
+    files = {"train/cat/cat_boxes.txt": "0.jpg\t1\t2\n", "val/val_annotations.txt": "v.jpg\tcat\n"}
+    found = find(disk([*in_folders("train"), "val/images/v.jpg"], files))
+    assert "labels='val/val_annotations.txt'" in note(found["val"], "holds the labels").text
+
+
+@pytest.mark.parametrize(("other", "glob"), [("test", "meta/t*.txt"), ("val", "meta/[tv]*.txt")])
+def test_the_glob_that_is_offered_fits_only_the_lists(disk, other, glob):
+    files = {"meta/train.txt": "cat/0\n", f"meta/{other}.txt": "dog/0\n", "meta/classes.txt": "cat\ndog\n"}
+    root = disk(in_folders("images"), files)
+    assert f"labels={glob!r}" in note(only(root), "list the splits").text
+    found = all_splits(root, labels=glob)
+    assert keys_by_split(found) == {"train": ["images/cat/0.jpg"], other: ["images/dog/0.jpg"]}
+    assert not warnings_of(found["train"])
+
+
+def test_a_list_with_a_count_and_a_header_that_lacks_the_images(disk):
+    text = "3\nBald Young\n001.jpg -1  1\n002.jpg  1 -1\n003.jpg  1  1\n"
+    root = disk("001.jpg 002.jpg 003.jpg", {"attributes.txt": text})
+    index = only(root, labels="attributes.txt", label_column=["Young"])
+    assert named(index) == {"001.jpg": [1], "002.jpg": [-1], "003.jpg": [1]} and not warnings_of(index)
+
+
+def test_comments_above_a_list_are_no_header(disk):
+    text = "#Image CLASS SPECIES\n#ids count from one, not zero\na 1 0\nb 0 1\nc 0 0\n"
+    index = only(disk("a.jpg b.jpg c.jpg", {"list.txt": text}), labels="list.txt", label_column="2")
+    assert named(index) == {"a.jpg": "1", "b.jpg": "0", "c.jpg": "0"}
+
+
+def test_a_label_of_several_words_among_labels_of_digits(disk):
+    root = disk("1.jpg 2.jpg 3.jpg", {"variants.txt": "1 707-320\n2 727-200\n3 Cessna 172\n"})
+    assert list(named(only(root, labels="variants.txt")).values()) == ["707-320", "727-200", "Cessna 172"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("suffix", ["", ".jpg"])
+def test_a_json_object_from_id_to_label(disk, indent, suffix):
+    text = json.dumps({f"a{suffix}": "cat", f"b{suffix}": "dog"}, indent=indent)
+    index = only(disk("a.jpg b.jpg", {"labels.json": text}), labels="labels.json")
+    assert named(index) == {"a.jpg": "cat", "b.jpg": "dog"}
+
+
+def test_one_hot_columns_that_numpy_wrote(disk):
+    root = disk("a.jpg b.jpg", {"y.csv": "file,ant,bee\na.jpg,0.000e+00,1.000e+00\nb.jpg,1.00,0.00\n"})
+    assert named(only(root, labels="y.csv")) == {"a.jpg": "bee", "b.jpg": "ant"}
+
+
+@pytest.mark.parametrize(("length", "warns"), [("0,5", True), ("0.5", False)])
+def test_a_point_that_may_mark_thousands(disk, length, warns):
+    root = disk("a.jpg b.jpg", {"y.csv": f"file;mass;length\na.jpg;1.200;{length}\nb.jpg;800;2\n"})
+    warnings = warnings_of(only(root, labels="y.csv", label_column="mass"))
+    assert ["'mass' has 1.200" in text for text in warnings] == [True] * warns
+
+
+def test_a_label_file_beside_the_source_is_pointed_out(source):
+    root = source("train/a.jpg", {"train.csv": "file,label\na.jpg,cat\n"})
+    with pytest.raises(SourceError, match=r"give labels='\.\./train\.csv'"):
+        find(f"{root}/train", labels="train.csv")
+
+
+def test_the_column_that_an_error_offers_is_named_like_a_label(disk):
+    root = disk("a.jpg", {"y.csv": "Width,Height,ClassId,Path\n30,40,7,a.jpg\n"})
+    with pytest.raises(SourceError, match="as in label_column='ClassId'"):
+        find(root, labels="y.csv")

@@ -9,7 +9,7 @@ import torch
 
 import nbloader
 from nbloader.errors import SourceError
-from tests.sources.sources import by_split, find, named, note, only, warnings_of, write
+from tests.sources.sources import all_splits, by_split, find, named, note, only, warnings_of, write
 from tests.support.images import textured, write_classes, write_files
 
 
@@ -93,3 +93,21 @@ def test_a_folder_s3_and_a_written_set_give_their_own_pixels(tmp_path, s3):
     assert torch.equal(torch.cat([images for images, _ in loader]), alone)
     assert loader.dataset.classes == ["a", "b", "both", "c"]
     assert torch.equal(pickle.loads(pickle.dumps(loader.dataset))[-1][0], alone[-1])
+
+
+@pytest.mark.parametrize("labels", ["auto", lambda key: key.split("/")[1]])
+def test_sources_that_are_named_as_splits(tmp_path, labels):
+    train, val, test = (
+        write(tmp_path / name, "cat/a.jpg cat/b.jpg dog/a.jpg dog/b.jpg") for name in ("train", "val", "test")
+    )
+
+    def places(sources, **options):
+        found = all_splits(sources, labels=labels, **options)
+        assert not any(map(warnings_of, found.values()))
+        return {split: {key[0] for key in index.objects.keys} for split, index in found.items()}
+
+    assert places([test, train, val]) == {"train": {"1"}, "val": {"2"}, "test": {"0"}}
+    divided = places([train, val, test], folds=2)
+    assert divided["train"] | divided["val"] == {"0", "1"} and divided["test"] == {"2"}
+    merged = only([train, test], labels=labels)
+    assert len(merged) == 8 and ["loaded together" in text for text in warnings_of(merged)] == [True]

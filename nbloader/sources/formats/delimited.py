@@ -29,7 +29,7 @@ from nbloader.storage.listing import PackedStrings
 NAME = "CSV or TSV"
 _DELIMITERS = ",;\t|"
 _CELLS_AT_ONCE = 2**10  # few, so that the rows' lists are freed before the garbage collector looks at them
-_NUMBERS = re.compile(r"[-+.\d\s]+")
+_NUMBERS = re.compile(r"([-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?(\s+|$))+")
 
 Row = tuple[int, list[str]]  # a line's number and its cells
 
@@ -88,7 +88,9 @@ def _is_spaced(file: LabelFile, delimiter: str, matcher: Matcher) -> bool:
         return any(matcher.knows(cell.strip('" ')) for cell in cells)
 
     # The last part of "0 cat/1.jpg" is an image's name too, but no folder is called "0 cat".
-    if any(names_image(line.split(delimiter)) for line in lines) and not _are_numbered(lines, matcher):
+    # A count above the list, as CelebA has, can be an image's name by chance.
+    whole = lines[1:] if lines[1:] and lines[0].isdecimal() else lines
+    if any(names_image(line.split(delimiter)) for line in whole) and not _are_numbered(lines, matcher):
         return False
     pairs = [_at_spaces(line) for line in lines if delimiter not in line or _ends_of_names(line)]
     return any(
@@ -106,11 +108,23 @@ def _are_numbered(lines: list[str], matcher: Matcher) -> bool:
 def _spaced_rows(file: LabelFile) -> Iterator[Row]:
     """Yields each line's image and label. Several numbers after the image are a column each."""
     sample = [_at_spaces(line) for _, line in islice(file.filled_lines(), SAMPLE_ROWS)]
-    rests = [cells[1] for cells in sample if len(cells) > 1 and _NUMBERS.fullmatch(cells[1])]
-    are_columns = 2 * len(rests) >= len(sample) and len({len(rest.split()) for rest in rests}) == 1
-    for number, line in file.filled_lines():
+    widths = {
+        at: len(cells[1].split())
+        for at, cells in enumerate(sample)
+        if cells[1:] and _NUMBERS.fullmatch(cells[1])
+    }
+    first_row, count = next(iter(widths.items()), (0, 1))
+    are_columns = count > 1 and 2 * len(widths) >= len(sample) and set(widths.values()) == {count}
+    for at, (number, line) in enumerate(file.filled_lines()):
         first, *rest = _at_spaces(line)
-        yield number, [first, *(rest[0].split() if rest and are_columns else rest)]
+        if not are_columns:
+            yield number, [first, *rest]
+        elif at >= first_row or has_image_suffix(first):
+            yield number, [first, *(rest[0].split() if rest else ())]
+        elif at == first_row - 1 and len(names := line.split()) in (count, count + 1):
+            yield number, ["", *names][-count - 1 :]  # A header may lack a name for the images.
+        else:
+            yield number, [line]
 
 
 def _ends_of_names(line: str) -> list[int]:
@@ -175,9 +189,13 @@ def of_width(rows: Iterable[Row], width: int, file: LabelFile) -> Iterator[Row]:
 def _start(rows: list[list[str]], matcher: Matcher, spec: LoaderSpec) -> tuple[int, bool]:
     """Returns where the table starts, below any title, and whether that row is a header."""
 
+    have_suffixes = 2 * sum(any(map(has_image_suffix, cells)) for cells in rows) > len(rows)
+
     def names_image(cells: list[str]) -> bool:
         if any(map(has_image_suffix, cells)):
             return True
+        if have_suffixes and len(cells) == 1 < len(rows[-1]):  # a title that is a number
+            return False
         return any(map(matcher.knows, cells)) and not any(KEY_NAMES.fullmatch(plain(cell)) for cell in cells)
 
     first_image = next((at for at, cells in enumerate(rows) if names_image(cells)), None)

@@ -178,9 +178,8 @@ def _unless_files(
 def mask_locations(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> dict[str, str]:
     """Returns the URI of each image's mask, by the image's key, from a segmentation job's manifest."""
     names = [name for name, each in _attributes(file, spec).items() if each.names_files]
-    names = [name for name in names if name == spec.label_column] or names[
-        ::-1
-    ]  # A later job adjusts an earlier.
+    # A later job adjusts an earlier one.
+    names = [name for name in names if name == spec.label_column] or names[::-1]
     ids, numbers, uris = [], [], []
     for number, record in file.json_lines():
         with expecting(file.line(number), "a source-ref"):
@@ -201,9 +200,8 @@ def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
     for place, value, metadata in lines:
         with expecting(place, "a class index or a list of them, and a class-name that is text"):
             names.append(metadata.get("class-name", "").strip())
-            if isinstance(value, str) and value.lstrip().startswith(
-                "["
-            ):  # An augmented manifest quotes its lists.
+            # An augmented manifest quotes its lists.
+            if isinstance(value, str) and value.lstrip().startswith("["):
                 with suppress(ValueError, TypeError):
                     value = [float(each) for each in json.loads(value)]
             if isinstance(value, list):
@@ -225,12 +223,8 @@ def _read_classes(entries: Entries, lines: Iterable[_Line]) -> None:
         by_index = {class_id(cell): str(name) for cell, name in pairs}
     except (TypeError, ValueError):
         by_index = {}
-    if (
-        len(by_index)
-        == len(set(by_index.values()))
-        == len({(class_id(c), n) for c, n in pairs if by_index})
-        > 0
-    ):
+    distinct = {(class_id(cell), name) for cell, name in pairs if by_index}
+    if by_index and len(by_index) == len(set(by_index.values())) == len(distinct):
         entries.names = by_index
     else:  # This is so in Rekognition's manifests, and in those of separate jobs put together.
         entries.labels = names

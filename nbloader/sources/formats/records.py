@@ -1,4 +1,4 @@
-"""Reads JSON objects with a field for the file, one a line or in a list, as in metadata.jsonl."""
+"""Reads JSON objects with a field for the file, one a line or in a list, or one object from id to label."""
 
 import re
 from array import array
@@ -7,12 +7,12 @@ from typing import Any
 
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.columns import JsonNumber
+from nbloader.sources.columns import JsonNumber, plain
 from nbloader.sources.formats import BY_SYNTAX, NO
 from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import LabelFile
-from nbloader.sources.labelling.matching import Matcher
-from nbloader.sources.labelling.tables import MOST_COLUMNS, SAMPLE_ROWS, Table, read_table
+from nbloader.sources.labelling.matching import Matcher, has_image_suffix
+from nbloader.sources.labelling.tables import KEY_NAMES, MOST_COLUMNS, SAMPLE_ROWS, Table, read_table
 
 NAME = "JSON Lines, or a JSON list of objects"
 # Numbers stay as they are written, like a table's cells.
@@ -29,6 +29,12 @@ def fit(file: LabelFile) -> int:
 
 
 def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
+    if (labels := _labels_by_id(file, matcher)) is not None:
+        name = file.name
+        table = Table(
+            name, ["id", "label"], [list(labels), list(labels.values())], lambda at: f"{name} item {at + 1}"
+        )
+        return read_table(table, matcher, spec)
     columns, lines, early = dict[str, list[Any]](), array("q"), 0
     for line, record in _records(file):
         for name in () if record.keys() <= columns.keys() else record:
@@ -43,6 +49,16 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     name = file.name
     place = (lambda entry: f"{name} item {entry + 1}") if file.head.startswith("[") else file.places(lines)
     return read_table(Table(name, list(columns), list(columns.values()), place, early=early), matcher, spec)
+
+
+def _labels_by_id(file: LabelFile, matcher: Matcher) -> dict[str, Any] | None:
+    """Reads one object such as {"a.jpg": "cat", "b.jpg": "dog"}, which is what json.dump makes of a dict."""
+    first = re.match(r'\{\s*"([^"]*)"\s*:', file.head)
+    if file.suffix != ".json" or not first or re.search(r"\}[ \t]*[\r\n]+\s*\{", file.head):
+        return None
+    name = first[1]
+    is_id = has_image_suffix(name) or (matcher.knows(name) and not KEY_NAMES.fullmatch(plain(name)))
+    return file.json(**_AS_TEXT) if is_id else None
 
 
 def _records(file: LabelFile) -> Iterator[tuple[int, dict[str, Any]]]:

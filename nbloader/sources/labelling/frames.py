@@ -7,7 +7,7 @@ import numpy as np
 
 from nbloader.errors import SourceError
 from nbloader.sources.columns import Cells, object_array
-from nbloader.sources.labelling.tables import Table
+from nbloader.sources.labelling.tables import Table, cell_of
 
 _TRUTHS = ("False", "True")
 
@@ -102,7 +102,7 @@ def _widened(values: np.ndarray) -> np.ndarray:
 def _categories(dtype: Any) -> tuple[str, ...]:
     """Returns the classes that a column's type declares in an order of their own."""
     if getattr(dtype, "ordered", False):
-        return tuple(str(name).strip() for name in dtype.categories)
+        return tuple(str(cell_of(name)) for name in dtype.categories)
     return _TRUTHS if dtype.kind == "b" else ()
 
 

@@ -37,7 +37,7 @@ from nbloader.sources.labelling.name_hashes import (
 )
 from nbloader.sources.notes import Note, left_out
 from nbloader.sources.source_lists import JoinedStore
-from nbloader.sources.split_names import NO_SPLIT, split_of_file, split_of_folder
+from nbloader.sources.split_names import NO_SPLIT, TRAIN, split_of_file, split_of_folder
 from nbloader.storage.listing import PackedStrings
 from nbloader.storage.locations import normalize_source
 
@@ -209,12 +209,18 @@ class Matcher:
         if len(kept) > 1 and split != NO_SPLIT:
             kept = [row for row in kept if self._folder_splits[self.files.folder_of[row]] == split] or kept
         if len(kept) > 1:
+            first, second = map(self._key, sorted(kept, key=self._is_held_out)[:2])
+            top, extension = first.partition("/")[0], posixpath.splitext(first)[1]
+            glob = f"{top}/*" if "/" in first and not second.startswith(f"{top}/") else f"*{extension}"
+            example = "" if glob_matcher(glob)(second) else f', as in include="{glob}"'
             raise SourceError(
                 f"{entry} fits both {self._key(kept[0])} and {self._key(kept[1])}. Write more of its "
-                "path and "
-                "its extension in the label file, or choose with include=."
+                f"path and its extension in the labels, or choose with include={example}."
             )
         return kept
+
+    def _is_held_out(self, row: int) -> bool:
+        return bool(self._folder_splits[self.files.folder_of[row]] > TRAIN)
 
     def _match_disguised(self, entries: Entries, rows: np.ndarray, lost: np.ndarray, file: LabelFile) -> None:
         """Matches ids that a labelling tool wrote as addresses of its own, or pandas as floats."""

@@ -4,9 +4,10 @@ import numbers
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from nbloader.errors import OptionError, SourceError, TransformError, did_you_mean
+from nbloader.errors import OptionError, ReadError, SourceError, TransformError, did_you_mean
 from nbloader.options.kinds import is_data_frame
 from nbloader.options.spec import OPTIONS, LoaderSpec
 from nbloader.sources import annotations, formats
@@ -58,7 +59,7 @@ def is_relative(typed: str) -> bool:
 
 def _from_files(files: Files, typed: str, spec: LoaderSpec) -> Iterator[Entries]:
     matcher = Matcher(files, spec.include)
-    for location, row in _locations(files, typed):
+    for location, row in _locations(files, typed, spec):
         # The file is looked up afresh: the listing may be a saved one, and label files get edited.
         (store, ref), key = open_file(location, spec), None if row is None else files.listing.keys[row]
         if location.lower().endswith(PARQUET_SUFFIXES):
@@ -81,7 +82,7 @@ def _from_files(files: Files, typed: str, spec: LoaderSpec) -> Iterator[Entries]
         yield entries
 
 
-def _locations(files: Files, typed: str) -> list[tuple[str, int | None]]:
+def _locations(files: Files, typed: str, spec: LoaderSpec) -> list[tuple[str, int | None]]:
     """Finds a path or URI as it is, or else a key, a glob or a name within the source, with its row there."""
     location, root, relative = normalize_source(typed), files.store.root + "/", is_relative(typed)
     if not relative and not location.startswith(root):
@@ -98,11 +99,23 @@ def _locations(files: Files, typed: str) -> list[tuple[str, int | None]]:
         keys = keys or list(filter(glob_matcher(f"*/{wanted}"), rows))
     if keys or not relative:
         return [(files.store.url(key), rows[key]) for key in keys] or [(location, None)]
-    hint = did_you_mean(typed, [*OPTIONS["labels"].kind.words, *list(rows)[:1000]])
+    hint = _hint_above(files, wanted, spec) or did_you_mean(
+        typed, [*OPTIONS["labels"].kind.words, *list(rows)[:1000]]
+    )
     raise SourceError(
         f"There is no label file {typed!r}, in the working folder or in {files.store.root}."
         + (hint or " Give its whole path or URI.")
     )
+
+
+def _hint_above(files: Files, name: str, spec: LoaderSpec) -> str:
+    """Points to a file of that name beside the source, where competitions put train.csv beside train/."""
+    above = files.store.root.rpartition("/")[0]
+    if isinstance(spec.source, str) and "/" not in name and not above.endswith(":/"):  # never another bucket
+        with suppress(SourceError, ReadError):
+            open_file(f"{above}/{name}", spec)
+            return f" One lies beside the source: give labels={f'../{name}'!r}."
+    return ""
 
 
 def _from_dict(labels: Mapping[Any, Any], spec: LoaderSpec) -> Entries:
@@ -139,9 +152,8 @@ def _set_values(entries: Entries, values: list[Any], subject: str, spec: LoaderS
         texts = [_text(each) for each in (value if is_list else [value])]
         if None in texts:
             raise SourceError(
-                f"{subject} {value!r:.80} for {id!r}. A label is a class name, a number, a list of "
-                "names or of "
-                "numbers, or None to leave the image out."
+                f"{subject} {value!r:.80} for {id!r}. A label is a class name, a number, a list of names or "
+                "of numbers, or None to leave the image out."
             )
         cells.append(tuple(map(str, texts)) if is_list else str(texts[0]))
     if not any(cells):

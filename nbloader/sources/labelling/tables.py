@@ -18,6 +18,7 @@ from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import Cells, TableColumns, field_names
 from nbloader.sources.columns import plain as plain
 from nbloader.sources.files import composed
+from nbloader.sources.index import UNLABELLED
 from nbloader.sources.labelling.entries import Cell, Entries
 from nbloader.sources.labelling.matching import Matcher, has_image_suffix
 from nbloader.sources.labelling.values import holds_names
@@ -34,7 +35,12 @@ _WEAK_KEY_NAMES = ("id", "name")
 _LABEL_NAMES = ("label", "class", "category", "target")
 _ROW_NUMBERS = ("", "id", "index", "unnamed:0")
 _HELD_OUT_FLAGS = re.compile(r"is(train|training|val|valid|validation|test)")
-_ONES, _ZEROS = ("1", "1.0", "true"), ("0", "0.0", "false", "")
+# NumPy's savetxt writes 1.000000000000000000e+00.
+_ONE = re.compile(r"1([.,]0*)?(e[-+]?0+)?|true", re.IGNORECASE)
+_ZERO = re.compile(r"0([.,]0*)?(e[-+]?0+)?|false|", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[-+]?[0-9.]+,([0-9]{1,2}|[0-9]{4,})")
+_THOUSANDS_POINT = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
+_LIKE_LABEL = re.compile("label|class|categ|target")
 _NESTED = ("(nested)",)
 
 
@@ -69,6 +75,7 @@ class ColumnRoles(NamedTuple):
     labels: list[int]
     split: int | None
     is_one_hot: bool = False
+    class_names: int | None = None  # the column that names the class of each index in the label column
 
 
 def is_column_name(cell: str, spec: LoaderSpec) -> bool:
@@ -91,6 +98,7 @@ def read_table(table: Table, matcher: Matcher, spec: LoaderSpec) -> Entries:
     if roles.key == table.row_numbers:
         text = f"No column of {table.name} names images, so its index is taken as their ids."
         entries.notes.append(Note(text, warning=ids[:2] == ["0", "1"]))
+    entries.notes += _thousands_warnings(table, samples, roles, spec)
     named = {name: column for name, column in zip(table.names, table.columns, strict=True) if name}
     columns = entries.columns = TableColumns(named, np.arange(len(ids)), table.decimal_comma)
     if has_boxes:
@@ -144,9 +152,8 @@ def _read_labels(table: Table, roles: ColumnRoles, entries: Entries, spec: Loade
     for cells in columns:
         if _NESTED in cells:
             raise SourceError(
-                f"{table.place(cells.index(_NESTED))} has a nested value as its label. Name a field "
-                "with text or "
-                "numbers in label_column."
+                f"{table.place(cells.index(_NESTED))} has a nested value as its label. Name a field with "
+                "text or numbers in label_column."
                 + (box_tables.hint(table.names) or " For boxes, use COCO, YOLO or Ground Truth.")
             )
     if roles.is_one_hot:
@@ -154,6 +161,10 @@ def _read_labels(table: Table, roles: ColumnRoles, entries: Entries, spec: Loade
         entries.are_tags = entries.is_one_hot = True
         entries.class_order = tuple(names)
         entries.notes.append(Note(f"Took the columns {some_of(names)} as the classes.", names))
+    elif roles.class_names is not None:
+        pairs = list(zip(columns[0], table.cells(roles.class_names), strict=True))
+        entries.labels = [index if name else "" for index, name in pairs]
+        entries.names = {int(str(index)): str(name) for index, name in set(pairs) if name}
     elif isinstance(spec.label_column, tuple):
         entries.labels = list(map(_vector, zip(*columns, strict=True)))
     else:
@@ -173,7 +184,9 @@ def set_labels(entries: Entries, cells: list[Cell], spec: LoaderSpec) -> None:
 def _ticked(names: list[str], cells: Sequence[Any]) -> Cell:
     if not any(cells):
         return ""
-    return tuple(name for name, cell in zip(names, cells, strict=True) if str(cell).lower() in _ONES)
+    return tuple(
+        name for name, cell in zip(names, cells, strict=True) if cell != "0" and _ONE.fullmatch(str(cell))
+    )
 
 
 def _vector(cells: Sequence[Cell]) -> Cell:
@@ -196,8 +209,7 @@ def _splits(table: Table, column: int, ids: list[str], matcher: Matcher) -> np.n
         if odd and known[names[odd[0]]] == NO_SPLIT:
             raise SourceError(
                 f"{table.place(odd[0])} has the split {names[odd[0]]!r:.80}. Write train, val or test "
-                "there, or "
-                "give the column another name."
+                "there, or give the column another name."
             )
     return np.array([known[name] for name in names], np.int8)
 
@@ -216,12 +228,32 @@ def _split_column_warning(
             )
             if (is_flag and len(values) == 2) or (len(values) < 10 and splits_of_siblings(values)):
                 text = (
-                    f"The column {name!r:.80} holds {some_of(values)}, but is not read as the splits. "
-                    "For that, "
-                    "give the table a column named split, with train, val or test."
+                    f"The column {name!r:.80} holds {some_of(values)}, but is not read as the splits. For "
+                    "that, give the table a column named split, with train, val or test."
                 )
                 return [Note(text, warning=True)]
     return []
+
+
+def _thousands_warnings(
+    table: Table, samples: list[list[Cell]], roles: ColumnRoles, spec: LoaderSpec
+) -> list[Note]:
+    """Warns of 1.200 in a column that is used, where the file writes its fractions with a comma."""
+    if not table.decimal_comma or not any(
+        _DECIMAL_COMMA.fullmatch(str(c)) for cells in samples for c in cells
+    ):
+        return []
+    used, notes = set(map(plain, _columns_in_use(spec))), []
+    for column, name in enumerate(table.names):
+        cells = table.cells(column) if column in roles.labels or plain(name) in used else ()
+        pointed = [str(cell) for cell in cells if "." in cell]
+        if pointed and all(map(_THOUSANDS_POINT.fullmatch, pointed)):
+            text = (
+                f"The column {name!r:.80} has {pointed[0]}, which is read as a fraction, though {table.name} "
+                "writes other fractions with a comma. If the point marks thousands, delete it."
+            )
+            notes.append(Note(text, warning=True))
+    return notes
 
 
 def _choose(
@@ -251,6 +283,11 @@ def _choose(
     likely = likely or [at for at in others if not plain_names[at] and at > key]
     if likely and plain_names[likely[0]] not in _LABEL_NAMES and _wants_only_columns(spec):
         likely = []
+    if [plain_names[at] for at in likely] == ["label", "class"]:  # as to_pandas() gives them
+        if not any(table.cells(likely[1])):
+            likely = likely[:1] if set(table.cells(likely[0])) != {str(UNLABELLED)} else []
+        elif _names_the_indices(table, *likely):
+            return ColumnRoles(key, likely[:1], split, class_names=likely[1])
     if len(likely) < 2:
         return ColumnRoles(key, likely, split)
     binary = [at for at in likely if _is_binary(table, at, key, matcher)]
@@ -258,22 +295,32 @@ def _choose(
         return ColumnRoles(key, likely, split, is_one_hot=True)
     if spec.fields and "label" not in field_names(spec):
         return ColumnRoles(key, [], split)
+    raise _several_labels(table, likely, binary)
+
+
+def _several_labels(table: Table, likely: list[int], binary: list[int]) -> SourceError:
+    names = table.names
+    example = names[min(likely, key=lambda at: (not _LIKE_LABEL.search(plain(names[at])), at in binary))]
     if len(binary) > 1:
+        listed = some_of((names[at] for at in binary), 20)
         fix = (
-            "For a vector from those of 0 and 1, give "
-            f"label_column=[{some_of((names[at] for at in binary), 20)}]."
-        )
-        fix += (
-            " For one alone, give its name, as in "
-            f"label_column={names[min(set(likely) - set(binary), default=likely[0])]!r:.80}."
+            f"For a vector from those of 0 and 1, give label_column=[{listed}]. "
+            f"For one alone, give its name, as in label_column={example!r:.80}."
         )
     else:
-        fix = f"Choose one, as in label_column={names[likely[0]]!r:.80}, or give a list of them for a vector."
-    raise SourceError(
+        fix = f"Choose one, as in label_column={example!r:.80}, or give a list of them for a vector."
+    return SourceError(
         f"{table.name} has several columns that could be the label: "
-        f"{some_of((names[at] for at in likely), 20)}. "
-        f"{fix}{box_tables.hint(names)}"
+        f"{some_of((names[at] for at in likely), 20)}. {fix}{box_tables.hint(names)}"
     )
+
+
+def _names_the_indices(table: Table, indices: int, names: int) -> bool:
+    """Tells whether one column holds class indices, and the other one name for each and no name twice."""
+    pairs = set(zip(table.cells(indices), table.cells(names), strict=True)) - {(str(UNLABELLED), "")}
+    if not all(isinstance(name, str) and name and re.fullmatch("[0-9]{1,6}", str(at)) for at, name in pairs):
+        return False
+    return len(pairs) == len({at for at, _ in pairs}) == len({name for _, name in pairs})
 
 
 def _named(table: Table, option: str, name: str) -> int:
@@ -291,10 +338,13 @@ def _key_column(table: Table, texts: list[set[str]], columns: list[int], matcher
     def likeness(column: int) -> tuple[int, ...]:
         name, cells = plain(table.names[column]), texts[column]
         known = sum(map(matcher.knows, cells))
-        by_name = 2 if KEY_NAMES.fullmatch(name) else 1 if name in _WEAK_KEY_NAMES else 0 if name else -1
+        rank = 2 if KEY_NAMES.fullmatch(name) else 1 if name in _WEAK_KEY_NAMES else 0 if name else -1
         has_folders = any("/" in cell or "\\" in cell for cell in cells)
-        return known > 0, any(map(has_image_suffix, cells)), by_name, known, has_folders
+        return known > 0, any(map(has_image_suffix, cells)), rank, known, has_folders
 
+    by_name = {table.names[column]: column for column in columns}
+    if {"key", "path"} <= by_name.keys() and _are_keys_of(table, by_name["key"], by_name["path"]):
+        return by_name["key"]
     scores = {column: likeness(column) for column in columns}
     # Row numbers fit files named 0.jpg and 1.jpg by chance, so any column that looks like ids wins over them.
     if table.row_numbers in scores and any(max(score[1:3]) > 0 for score in scores.values()):
@@ -309,11 +359,21 @@ def _key_column(table: Table, texts: list[set[str]], columns: list[int], matcher
     return tied[0]
 
 
+def _are_keys_of(table: Table, keys: int, paths: int) -> bool:
+    """Tells whether two columns name the same files, as the key and the path of to_pandas() do."""
+    pairs = zip(table.cells(keys, SAMPLE_ROWS), table.cells(paths, SAMPLE_ROWS), strict=True)
+    return all(
+        str(path).endswith(str(key).partition("/")[2] or str(key)) and "." in key for key, path in pairs
+    )
+
+
 def _is_binary(table: Table, column: int, key: int, matcher: Matcher) -> bool:
     """Tells whether a column holds only 0 and 1, in the rows that name an image."""
     for count in (SAMPLE_ROWS, None):
         cells = table.cells(column, count)
-        others = {cell for cell in set(cells) if str(cell).lower() not in (*_ONES, *_ZEROS)}
+        others = {
+            cell for cell in set(cells) if not (_ONE.fullmatch(str(cell)) or _ZERO.fullmatch(str(cell)))
+        }
         pairs = zip(table.cells(key, count), cells, strict=True) if others else ()
         if not any(cells) or any(cell in others and matcher.knows(str(id)) for id, cell in pairs):
             return False

@@ -86,10 +86,10 @@ def _single_values(
     is_number = ~np.isnan(numbers)
     is_whole = numbers == np.floor(numbers)
     is_index = is_whole & (numbers >= 0) & (numbers < MOST_CLASSES)
-    if is_index.all() and not entries.are_floats:
-        return _indices(numbers.astype(np.int64), entries.names, warn=given is None)
     if set(entries.class_order).issuperset(texts):
         return LabelValues(np.array(list(map(entries.class_order.index, texts))), entries.class_order)
+    if is_index.all() and not entries.are_floats:
+        return _indices(numbers.astype(np.int64), entries.names, warn=given is None)
     if given and not set(given).isdisjoint(texts):
         return _names(texts, refusal)
     if is_number.all() and (entries.are_floats or not is_whole.all()):
@@ -126,14 +126,19 @@ def _indices(labels: np.ndarray, names: dict[int, str], warn: bool) -> LabelValu
     classes = tuple(
         composed(names.get(number, str(number))) for number in range(max([labels.max(), *names]) + 1)
     )
+    return LabelValues(labels, classes, gaps_warning(labels, classes, may_be_targets=not names) * warn)
+
+
+def gaps_warning(labels: np.ndarray, classes: Sequence[str], may_be_targets: bool = False) -> list[Note]:
+    """Warns where numbers are taken as class indices, and some of the indices have no image."""
     gaps = [classes[number] for number in np.flatnonzero(~np.isin(range(len(classes)), labels))]
     text = (
         f"The labels are used as they are, from 0 to {len(classes) - 1}, which leaves "
         f"{counted(len(gaps), 'class')} with no image: {some_of(gaps)}."
-        + f" {_AS_TARGETS}"
-        * (len(gaps) > 1 and not names)
     )
-    return LabelValues(labels, classes, [Note(text, gaps, warning=True)] if gaps and warn else [])
+    if may_be_targets and len(gaps) > 1:
+        text += f" {_AS_TARGETS}"
+    return [Note(text, gaps, warning=True)] if gaps else []
 
 
 def _names(texts: list[str], refusal: Refusal) -> LabelValues:
@@ -165,9 +170,9 @@ def _captions_warning(texts: list[str], count: int) -> list[Note]:
     if count < least or len(texts) < 0.8 * count:
         return []
     text = (
-        f"The labels are nearly all different, {len(texts):,} among {counted(count, 'row')}, so each is "
-        "a class "
-        "of its own. Check label_column. To get captions or ids in a batch, name their column in fields=."
+        f"The labels are nearly all different, {len(texts):,} among {counted(count, 'row')}, so each is a "
+        "class of its own. Check label_column. To get captions or ids in a batch, name their column in "
+        "fields=."
     )
     return [Note(text, texts, warning=True)]
 
@@ -190,9 +195,8 @@ def _tags_warning(texts: list[str]) -> list[Note]:
         )
         if are_tags:
             text = (
-                f"Labels such as {next(iter(joined))!r:.80} look like several tags, but each "
-                "combination is one "
-                f"class. For a vector with a 0 or 1 for each tag, give label_separator={separator!r}."
+                f"Labels such as {next(iter(joined))!r:.80} look like several tags, but each combination is "
+                f"one class. For a vector with a 0 or 1 for each tag, give label_separator={separator!r}."
             )
             return [Note(text, list(joined), warning=True)]
     return []
@@ -234,8 +238,8 @@ def _tag_vectors(
         raise refusal(
             cells[0],
             f"one of {count:,} with {len(classes):,} different tags in all. The limits are "
-            f"{_MOST_IN_VECTOR:,} tags, "
-            "and 2 billion for tags times rows. Check label_column and label_separator.",
+            f"{_MOST_IN_VECTOR:,} tags, and 2 billion for tags times rows. Check label_column and "
+            "label_separator.",
         )
     labels = np.zeros((len(cells), len(classes)), np.float32)
     for row, tags in enumerate(lists):

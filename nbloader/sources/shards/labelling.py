@@ -23,12 +23,12 @@ from nbloader.sources.index import (
     labels_at,
     with_classes,
 )
-from nbloader.sources.labelling.values import MOST_CLASSES
+from nbloader.sources.labelling.values import MOST_CLASSES, gaps_warning
 from nbloader.sources.mask_files import MaskFiles
 from nbloader.sources.mask_values import choose_values
 from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.shards.index import ABSENT, ShardIndex, Spans
-from nbloader.sources.split_names import NO_SPLIT, split_of_file
+from nbloader.sources.split_names import NO_SPLIT, TEST, splits_of_shards
 from nbloader.storage.listing import Listing, PackedStrings
 from nbloader.storage.store import Store
 
@@ -185,7 +185,7 @@ def _image_field_notes(contents: ShardContents, spec: LoaderSpec) -> list[Note]:
 
 def _splits_by_name(contents: ShardContents, rows: np.ndarray) -> tuple[np.ndarray | None, list[Note]]:
     names = list(contents.shard_files.keys)
-    numbers = np.array([split_of_file(name) for name in names])
+    numbers = np.array(splits_of_shards(names))
     if (numbers == NO_SPLIT).all():
         return None, []
     unnamed = [name for name, number in zip(names, numbers, strict=True) if number == NO_SPLIT]
@@ -264,7 +264,7 @@ def _as_from_a_table(
             labels=pandas.DataFrame(cells | {"key": keys}), key_column="key", label_column=column
         )
     labelled = label(table, rows)
-    return _with_missing(_in_order(labelled, classes) if classes else labelled, ~is_given, contents.keys)
+    return _with_missing(_in_order(labelled, classes) if classes else labelled, ~is_given, contents)
 
 
 def _in_order(labelled: Labelled, classes: tuple[str, ...]) -> Labelled:
@@ -310,6 +310,8 @@ def _unlabelled_notes(contents: ShardContents) -> list[Note]:
     if len(inner) > 1:
         text = 'The samples have no labels. If their folders are classes, give labels="folders".'
         return [Note(text, sorted(inner), warning=True)]
+    if not contents.columns and len(contents.shard_files) > 1:
+        return [Note('The samples have no labels. If each shard holds one class, give labels="folders".')]
     return [Note("The samples have no labels. label_column= or labels= can give them some.")]
 
 
@@ -321,28 +323,20 @@ def _class_indices(contents: ShardContents, name: str, spec: LoaderSpec) -> Labe
         column = whole.astype(np.int64) if (whole % 1 == 0).all() else column
     if column.dtype.kind not in "iu" or column.min() < UNLABELLED or column.max() >= MOST_CLASSES:
         return None
-    labels, notes = column.astype(np.int64), list[Note]()
-    names = names or ()
+    labels, names = column.astype(np.int64), names or ()
     classes = (*names, *map(str, range(len(names), labels.max() + 1)))
-    gaps = [classes[at] for at in np.flatnonzero(np.bincount(labels[labels >= 0]) == 0)]
-    if gaps and not names and not spec.classes:
-        text = (
-            f"The labels are used as they are, from 0 to {len(classes) - 1}, which leaves "
-            f"{counted(len(gaps), 'class')} with no image: {some_of(gaps)}."
-        )
-        notes.append(Note(text, gaps, warning=True))
-    notes += _missing_note(contents.keys, np.flatnonzero(labels == UNLABELLED))
+    notes = [] if names or spec.classes else gaps_warning(labels, classes)
+    notes += _missing_note(contents, np.flatnonzero(labels == UNLABELLED))
     return Labelled(np.arange(len(labels)), labels, classes, notes=notes)
 
 
-def _missing_note(keys: PackedStrings, rows: np.ndarray) -> list[Note]:
-    missing = keys.take(rows)
-    shards = {key.rpartition("/")[0] for key in missing}
+def _missing_note(contents: ShardContents, rows: np.ndarray) -> list[Note]:
+    if not len(rows):
+        return []
     # A test split often has no labels. Anywhere else, -1 would reach the loss.
-    is_expected = all(split_of_file(shard) == SPLITS.index("test") for shard in shards)
-    return [Note(f"The label is -1 for {counted(len(rows), 'sample')}.", missing, not is_expected)] * bool(
-        shards
-    )
+    splits = np.array(splits_of_shards(list(contents.shard_files.keys)))[contents.shards[rows]]
+    text = f"The label is -1 for {counted(len(rows), 'sample')}."
+    return [Note(text, contents.keys.take(rows), warning=bool((splits != TEST).any()))]
 
 
 def _is_given(cell: Any) -> bool:
@@ -362,7 +356,7 @@ def _with_names(column: np.ndarray, names: Sequence[str] | None) -> list[Any]:
     return list(map(named, column.tolist())) if names else column.tolist()  # type: ignore[no-any-return]
 
 
-def _with_missing(labelled: Labelled, is_missing: np.ndarray, keys: PackedStrings) -> Labelled:
+def _with_missing(labelled: Labelled, is_missing: np.ndarray, contents: ShardContents) -> Labelled:
     """Puts samples in the shards' order. Those with no label get -1 among classes, and are else left out."""
     rows, labels, missing = labelled.rows, labelled.labels, np.flatnonzero(is_missing)
     if isinstance(labels, np.ndarray) and labels.dtype.kind == "i":
@@ -370,8 +364,8 @@ def _with_missing(labelled: Labelled, is_missing: np.ndarray, keys: PackedString
             np.concatenate([rows, missing]),
             np.concatenate([labels, np.full(len(missing), UNLABELLED)]),
         )
-        notes = _missing_note(keys, missing)
+        notes = _missing_note(contents, missing)
     else:
-        notes = left_out("sample", "with no label", keys.take(missing))
+        notes = left_out("sample", "with no label", contents.keys.take(missing))
     order = np.argsort(rows, kind="stable")
     return Labelled(rows[order], labels_at(labels, order), labelled.classes, notes=[*labelled.notes, *notes])

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.files import Files, OpenedSource, glob_matcher
 from nbloader.sources.index import Note, Splits
+from nbloader.sources.labelling.hints import unlikeliness
 from nbloader.sources.notes import some_of
 from nbloader.sources.shards.labelling import Labeller, shard_indexes
 from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
@@ -39,12 +41,15 @@ _MOST_LOOKUPS = 256
 
 def open_named(location: str, spec: LoaderSpec) -> OpenedSource:
     """Opens a source whose own path may name an archive, a Parquet file or a range of shards."""
-    if (
-        _RANGE.search(location)
-        and location.lower().endswith(_PACKED_SUFFIXES)
-        and not os.path.exists(location)
-    ):
-        return _range_of_shards(location, spec)
+    if location.lower().endswith(_PACKED_SUFFIXES) and not os.path.exists(location):
+        if _BRACES.search(location):
+            return _range_of_shards(location, spec)
+        folder, name = os.path.split(location)
+        if "*" in name and not file_at(location, spec):
+            raise SourceError(
+                f"A source is no glob. Name the folder, {folder}, and choose with split= or with "
+                f'include="{name}/*", or name shards with a range, as in train-{{000..127}}.tar.'
+            )
     if location.lower().endswith(PARQUET) and (found := file_at(location, spec)):
         return _only_shards(found[0], [found[1]])
     if (
@@ -117,7 +122,7 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
         if not len(files.images) or listing.sizes[packed].sum() <= 10 * listing.sizes[files.images].sum():
             return OpenedSource(store, listing)
         text = (
-            f"Only the {counted(len(files.images), 'loose image')} are read, and not the far larger "
+            f"Read only {counted(len(files.images), 'loose image')}, and not the far larger "
             f"{some_of(files.keys(packed), 3)}. To read an archive or shards, name them as the source."
         )
         return OpenedSource(store, listing, (Note(text, files.keys(packed), warning=True),))
@@ -130,7 +135,7 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
         beside = spec.labels if isinstance(spec.labels, str) and not os.path.exists(spec.labels) else ""
         if listed(listing, beside) and not listed(opened.listing, beside):
             opened = opened._replace(spec=spec.replace(labels=store.url(beside)))
-        return opened._replace(notes=(note, *opened.notes))
+        return opened._replace(notes=(note, *opened.notes, *_tables_beside(files, opened, spec)))
     if len(zips):
         raise SourceError(
             f"{store.root} holds no images, but {counted(len(archives), 'archive')}: "
@@ -146,6 +151,18 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
             f"{store.url(inner[0]).rpartition('/')[0]}, or give a list of such folders as the source."
         )
     return OpenedSource(store, listing, shards=rows)
+
+
+def _tables_beside(folder: Files, archive: OpenedSource, spec: LoaderSpec) -> list[Note]:
+    """Points to a label file beside a folder's one archive, where the archive has no class folders."""
+    tables = folder.keys(_ending_in((".csv", ".tsv", ".jsonl"), folder))
+    if not len(tables) or not (isinstance(spec.labels, str) and spec.labels == "auto"):
+        return []
+    inside = Files.of(archive.store, archive.listing)
+    if len(inside.folder_numbers(inside.images)) > 1:
+        return []
+    key = min(tables, key=unlikeliness)
+    return [Note(f"If {key} holds the labels, give labels={key!r}.", tables, warning=True)]
 
 
 def _archive(store: ArchiveStore, spec: LoaderSpec, may_have_siblings: bool) -> OpenedSource:
@@ -186,7 +203,7 @@ def _fault_notes(files: Files, rows: np.ndarray) -> list[Note]:
 
 
 def _is_shard(store: ArchiveStore, files: Files, may_have_siblings: bool) -> bool:
-    """Tells whether one tar is a shard: its images have .cls members, or it is one of a numbered series."""
+    """Tells whether one tar is a shard: by its .cls members, or by the files beside it."""
     name = store.archive.key
     if not name.lower().endswith(TAR_SUFFIXES):
         return False
@@ -194,6 +211,10 @@ def _is_shard(store: ArchiveStore, files: Files, may_have_siblings: bool) -> boo
     stems = [re.sub(r"\.[^/]*$", "", key) for key in images] + [key.rpartition(".")[0] for key in images]
     if any(store.stat(f"{stem}.cls") for stem in stems):
         return True
+    # img2dataset writes this file beside each shard, and a small set has only one shard.
+    with suppress(SourceError):
+        if name[:-4].rpartition("/")[2].isdecimal() and store.outer.stat(f"{name[:-4]}_stats.json"):
+            return True
     # In a series, class folders still show an archive of files, such as part1.tar.
     if not may_have_siblings or len(files.folder_numbers(files.images)) != 1 or not re.search("[0-9]", name):
         return False

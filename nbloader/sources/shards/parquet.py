@@ -21,7 +21,7 @@ from nbloader.sources.index import Note
 from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.shards.index import ABSENT, column_of, lazy_columns
 from nbloader.sources.shards.labelling import ShardContents
-from nbloader.sources.split_names import split_of_file
+from nbloader.sources.split_names import splits_of_shards
 from nbloader.storage.archives import members as limits
 from nbloader.storage.archives.members import COPY_AGAIN
 from nbloader.storage.archives.readers import PIECE, Advance, RangeReader, for_each
@@ -240,7 +240,7 @@ def _needed(store: Store, shard_files: Listing, spec: LoaderSpec) -> Listing:
     changes = {"labels", "label_column", "val_fraction", "folds", "exclude", "relabel"} & spec.given().keys()
     if not spec.split or changes or not isinstance(spec.source, str):
         return shard_files
-    rows = np.flatnonzero([split_of_file(key) == SPLITS.index(spec.split) for key in shard_files.keys])
+    rows = np.flatnonzero(np.array(splits_of_shards(list(shard_files.keys))) == SPLITS.index(spec.split))
     if len(rows) in (0, len(shard_files)):
         return shard_files
     ref = shard_files.ref(int(rows[0]))
@@ -254,9 +254,10 @@ def _needed(store: Store, shard_files: Listing, spec: LoaderSpec) -> Listing:
 def _notes_on(ignored: list[str], shard_files: Listing) -> list[Note]:
     notes = left_out("column", "of audio, video or several images, which cannot be a field", ignored, False)
     folders: dict[tuple[int, str], str] = {}
-    for key in shard_files.keys:
+    keys = list(shard_files.keys)
+    for key, split in zip(keys, splits_of_shards(keys), strict=True):
         folder, _, name = key.rpartition("/")
-        if (first := folders.setdefault((split_of_file(key), name), folder)) != folder:
+        if (first := folders.setdefault((split, name), folder)) != folder:
             text = (
                 f"Both {first or '.'}/ and {folder}/ hold {name}, and all are loaded. If they are versions "
                 "of one data set, name the folder of one."

@@ -325,8 +325,7 @@ def archive_notes(
     if len(repeated) and spec.on_error != "skip":
         raise SourceError(
             f"{root} has two members of one name, or more: {some_of(repeated, 3)}. Make the archive again "
-            "with "
-            'each name once, or give on_error="skip" to use the last of each.'
+            'with each name once, or give on_error="skip" to use the last of each.'
         )
     return [
         *left_out("link", "in the archive, since links are not followed. Pack the files themselves", links),
