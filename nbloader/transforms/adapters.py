@@ -14,9 +14,10 @@ from torchvision.transforms import v2
 
 from nbloader.decode.forms import as_float, as_pil, as_tensor, describe, size_of
 from nbloader.transforms import albumentations
+from nbloader.transforms.generators import seeded_generators
 from nbloader.transforms.steps import every_step, is_albumentations
 from nbloader.transforms.table import Effect, known, leaves_followers_behind
-from nbloader.transforms.targets import PER_BOX, Followers, Target, mask_size, tracked
+from nbloader.transforms.targets import Followers, Target, mask_size, tracked
 
 _TO_FLOAT = (v1.ToTensor, v2.ToTensor)
 _TO_TENSOR = (v1.PILToTensor, v2.PILToTensor)
@@ -37,6 +38,11 @@ def call(
     """Returns the step's image, and moves the followers. The image is converted only where it must be."""
     if is_albumentations(step):
         return albumentations.call(step, image, followers, finished)
+    with seeded_generators(step):
+        return _call_in_its_form(step, image, followers, among_others)
+
+
+def _call_in_its_form(step: Any, image: Any, followers: Followers | None, among_others: bool) -> Any:
     kind = type(step)
     if isinstance(image, torch.Tensor) and kind in _TO_FLOAT + _TO_TENSOR:
         return as_float(image) if kind in _TO_FLOAT else image
@@ -163,9 +169,8 @@ def _call_with_target(step: Any, image: Any, followers: Followers) -> Any:
     if "masks" in target and size_of(image) not in (None, mask_size(target["masks"])):
         raise ValueError("It changed the image's size, but not that of target['masks']. Move them alike.")
     if numbers_rows:
-        followers.update_target(
-            {name: target[name] for name in PER_BOX[:3:2] if name in target}, target["labels"]
-        )
+        moved = {name: target[name] for name in ("boxes", "masks") if name in target}
+        followers.update_target(moved, target["labels"])
     else:
         followers.replace_target(target)
     return image

@@ -9,6 +9,7 @@ import torch
 from torchvision.ops import box_convert
 
 from nbloader.decode.forms import as_array, size_of
+from nbloader.transforms.generators import seeded_generators
 from nbloader.transforms.steps import library_of, like, name_of
 from nbloader.transforms.targets import Followers, Target
 
@@ -27,19 +28,18 @@ def call(step: Any, image: Any, followers: Followers | None, finished: Callable[
     target, mask = (followers.target, followers.mask) if followers else (None, None)
     if target is not None:
         step = _following_boxes(step)
-    if hasattr(step, "set_random_seed"):
-        step.set_random_seed(int(torch.randint(2**31, ())))
     data = {"image": as_array(image)}
     if mask is not None:
         data["mask"] = _channels_last(mask)
     if target is not None:
         data |= _box_arguments(step, target, image)
-    if finished and _holds_steps(step):
-        timer = _InnerTimer(step, finished)
-        result = timer.start(step)(**data)
-        timer.stop()
-    else:
-        result = step(**data)
+    with seeded_generators(step):
+        if finished and _holds_steps(step):
+            timer = _InnerTimer(step, finished)
+            result = timer.start(step)(**data)
+            timer.stop()
+        else:
+            result = step(**data)
 
     image = like(image, result["image"])
     if followers and mask is not None:

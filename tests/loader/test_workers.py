@@ -208,3 +208,12 @@ def test_loaders_that_tracebacks_hold_pile_up_no_workers(pets):
                 pass
         held.append((loader, failure))
     assert len(pids) == 6 and sum(map(psutil.pid_exists, pids)) <= 2
+
+
+def test_a_steps_own_generator_repeats_no_draws_in_workers(pets):
+    rng = np.random.default_rng(0)
+    options = {"fields": KEYED, "shuffle": False, "limit": 6, "seed": 0}
+    options["transform"] = lambda image: image.rotate(rng.uniform(0, 360))
+    here, there = (nbloader.load(pets, num_workers=count, **options) for count in (0, 2))
+    epochs = [by_key(there), by_key(there)]
+    assert epochs == [by_key(here), by_key(here)] and not set(epochs[0]) & set(epochs[1])

@@ -1,0 +1,127 @@
+"""Finds the random generators that a step holds, and seeds them for each call from torch's global one.
+
+A worker gets a copy of the step in each pass. Left alone, its generators would repeat the same draws in
+every worker and every epoch. Albumentations has such generators, also where a function wraps it.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbloader.transforms.steps import OnArray, inner_steps, library_of
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_HOLD_NOTHING = frozenset((type(None), bool, int, float, str, bytes, np.ndarray, torch.Tensor))
+#: The search runs for each sample, so it stays out of data and out of the depths of a model.
+_MOST_ITEMS, _MOST_OBJECTS = 64, 400
+
+
+@contextmanager
+def seeded_generators(step: Any) -> Iterator[None]:
+    """Seeds a step's own generators for a block, and then restores those that other code may share."""
+    with ExitStack() as stack:
+        for generator in _held_by(step):
+            stack.callback(_seed(generator, int(torch.randint(2**31, ()))))
+        yield
+
+
+def _seed(generator: Any, seed: int) -> Callable[[], object]:
+    """Seeds a generator, and returns the call that restores it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        restore = partial(setattr, bits, "state", bits.state)
+        bits.state = type(bits)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        restore = partial(generator.set_state, generator.get_state())
+        generator.seed(seed)
+    elif isinstance(generator, random.Random):
+        restore = partial(generator.setstate, generator.getstate())
+        generator.seed(seed)
+    elif isinstance(generator, torch.Generator):
+        restore = partial(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    else:
+        restore = partial(generator.set_random_state, generator.random_generator, generator.py_random)
+        # Its `set_random_seed` would give every inner step the same draws, so that all apply or none does.
+        generator.set_random_state(np.random.default_rng(seed), random.Random(seed))
+    return restore
+
+
+def _held_by(step: Any) -> Iterator[Any]:
+    """Yields the generators and Albumentations' steps that a step can reach, the nearest first."""
+    queue, seen = [step], {id(step), *map(id, _GLOBAL_GENERATORS)}
+    for value in queue:
+        if _is_generator(type(value)):
+            yield value
+            continue
+        for part in _parts_of(value):
+            if type(part) not in _HOLD_NOTHING and id(part) not in seen and len(queue) < _MOST_OBJECTS:
+                seen.add(id(part))
+                queue.append(part)
+
+
+def _is_generator(kind: type) -> bool:
+    if issubclass(kind, _GENERATORS):
+        return kind is not random.SystemRandom
+    return hasattr(kind, "set_random_state") and any(
+        base.__module__.startswith("albumentations.") for base in kind.__mro__
+    )
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        return () if len(value) > _MOST_ITEMS else list(value.values() if issubclass(kind, dict) else value)
+    if kind is FunctionType:
+        return _used_by(value)
+    if kind is MethodType:
+        return value.__self__, value.__func__
+    if kind is partial:
+        return value.func, value.args, value.keywords
+    if kind in (staticmethod, classmethod):
+        return [value.__func__]
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
+    if kind is OnArray:
+        return [value.fn]
+    if library_of(value) or issubclass(kind, ModuleType):
+        return [*inner_steps(value), getattr(value, "lambd", None)] if library_of(value) else ()
+    return [*getattr(value, "__dict__", {}).values(), kind]
+
+
+def _used_by(function: FunctionType) -> Iterator[Any]:
+    """Yields a function's defaults, its closure and the user's globals that it names, as in `my_aug.RNG`."""
+    yield from (function.__defaults__, function.__kwdefaults__)
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The variable is not assigned yet.
+            continue
+    if not _is_users(function.__module__):
+        return
+    names = _names_in(function.__code__)
+    for value in map(function.__globals__.get, names):
+        if type(value) is ModuleType and _is_users(value.__name__):
+            yield from map(vars(value).get, names)
+        else:
+            yield value
+
+
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
+    return (*code.co_names, *inner)
+
+
+@cache
+def _is_users(module: str | None) -> bool:
+    """Whether a module is neither Python's own nor from an installed package."""
+    package, file = str(module).partition(".")[0], getattr(sys.modules.get(str(module)), "__file__", None)
+    return package not in (*sys.stdlib_module_names, "nbloader") and "-packages" not in str(file)
