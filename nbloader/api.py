@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbloader.delivery.transfer import check_device
-from nbloader.errors import OptionError, warn_of
+from nbloader.errors import Note, OptionError, warn_of
 from nbloader.loader.dataset import ImageDataset
 from nbloader.loader.loader import Loader, Origin
 from nbloader.machine import cores_of_rank
@@ -73,7 +73,9 @@ def _loader(index: Index, spec: LoaderSpec, *, among_splits: bool) -> Loader:
     own = spec
     if is_held_out and among_splits:
         own = spec.replace(shuffle=False, drop_last=False, batch_transform=None)
-    dataset = ImageDataset.of(index, own, transform_for(index.split, spec, among_splits=among_splits))
+    doubts: list[Note] = []
+    transform = transform_for(index.split, spec, among_splits=among_splits, on_doubt=doubts.append)
+    dataset = ImageDataset.of(index, own, transform, doubts)
     automatic = min(cores_of_rank(), MOST_AUTO_WORKERS) if isinstance(own.num_workers, str) else None
     loader = Loader(
         dataset,

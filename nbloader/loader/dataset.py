@@ -52,12 +52,16 @@ class ImageDataset(Dataset[Any]):
         spec = LoaderSpec.of(source, options | {"transform": transform})
         self._open(one_split(find_samples(spec), spec), spec, transform)
         self.target_transform = target_transform
-        warn_of(self.notes)
+        warn_of(self.our_notes())
 
     @classmethod
-    def of(cls, index: Index, spec: LoaderSpec, transform: Any) -> "ImageDataset":
+    def of(
+        cls, index: Index, spec: LoaderSpec, transform: Any, doubts: Sequence[Note] = ()
+    ) -> "ImageDataset":
+        """`doubts` are the notes on how the transform was derived. They go when another is assigned."""
         dataset = cls.__new__(cls)
         dataset._open(index, spec, transform)
+        dataset._doubts = doubts
         return dataset
 
     def _open(self, index: Index, spec: LoaderSpec, transform: Any) -> None:
@@ -82,6 +86,10 @@ class ImageDataset(Dataset[Any]):
             return vars(self)
         return vars(self) | {"spec": self.spec.replace(labels="auto", exclude=None)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lists = {name: _WarningList(state[name]) for name in ("_samples", "_targets") if name in state}
+        vars(self).update(state | lists)
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -94,7 +102,15 @@ class ImageDataset(Dataset[Any]):
     @property
     def notes(self) -> list[Note]:
         """What was decided or left out. Each note has `text`, `warning` and `keys`."""
-        return [*self.index.notes, *self.pipeline.transform.notes]  # type: ignore[union-attr]
+        return vars(self)["notes"] if "notes" in vars(self) else self.our_notes()
+
+    @notes.setter
+    def notes(self, value: Any) -> None:
+        """A subclass that was written for the first release may keep something of its own by this name."""
+        vars(self)["notes"] = value
+
+    def our_notes(self) -> list[Note]:
+        return [*self.index.notes, *self._doubts, *self.pipeline.transform.notes]  # type: ignore[union-attr]
 
     def to_pandas(self) -> Any:
         """Returns a row for each sample: `key`, `path`, `label`, `class` and the table's columns."""
@@ -119,14 +135,14 @@ class ImageDataset(Dataset[Any]):
 
     @transform.setter
     def transform(self, value: Any) -> None:
-        self.assigned_transform = (
-            value if value is None else OPTIONS["transform"].kind.checked("transform", value)
-        )
+        kind = OPTIONS["transform"].kind
+        self.assigned_transform = None if value is None else kind.checked("transform", value)
         if isinstance(value, str):
             value = transform_for(self.index.split, self.spec.replace(transform=value))
         if isinstance(value, str):
             value = preset(value, self.spec, boxes=self.has_boxes, masks=self.index.masks is not None)
         self._transform = value
+        self._doubts: Sequence[Note] = ()
 
     @property
     def pipeline(self) -> Pipeline:
@@ -283,14 +299,7 @@ class ImageDataset(Dataset[Any]):
         super().__setattr__(name, value)
 
 
-class _WarningList(list[Any]):
-    """A list that says, when it is changed, that the samples do not come from it."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WarningList, (list(self),)
-
-
-def _with_warning(change: Callable[..., Any]) -> Callable[..., Any]:
+def _warning(change: Callable[..., Any]) -> Any:
     def method(self: list[Any], *arguments: Any, **keywords: Any) -> Any:
         warn(f"Changing samples or targets has no effect on what is loaded. {_INSTEAD_OF_EDITS}")
         return change(self, *arguments, **keywords)
@@ -298,21 +307,21 @@ def _with_warning(change: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-for _name in [
-    "__setitem__",
-    "__delitem__",
-    "__iadd__",
-    "__imul__",
-    "append",
-    "clear",
-    "extend",
-    "insert",
-    "pop",
-    "remove",
-    "reverse",
-    "sort",
-]:
-    setattr(_WarningList, _name, _with_warning(getattr(list, _name)))
+class _WarningList(list[Any]):
+    """A list that says, when it is changed, that the samples do not come from it. Its copies are plain."""
+
+    __setitem__, __delitem__ = _warning(list.__setitem__), _warning(list.__delitem__)
+    __iadd__, __imul__ = _warning(list.__iadd__), _warning(list.__imul__)
+    append, extend, insert = _warning(list.append), _warning(list.extend), _warning(list.insert)
+    pop, remove, clear = _warning(list.pop), _warning(list.remove), _warning(list.clear)
+    sort, reverse = _warning(list.sort), _warning(list.reverse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+# Its pickle calls `list`, which `torch.load` would refuse in a checkpoint that holds `dataset.targets`.
+torch.serialization.add_safe_globals([list])
 
 
 def _memory_cache(index: Index, spec: LoaderSpec) -> MemoryCache:
@@ -335,9 +344,9 @@ def _tensor(numbers: np.ndarray) -> torch.Tensor:
 
 def _plain(number: Any) -> Any:
     """Returns one sample's entry of a numeric array: a tensor for a vector, and floats as float32."""
-    return (
-        _tensor(number) if number.ndim else np.float32(number) if number.dtype.kind == "f" else number.item()
-    )
+    if number.ndim:
+        return _tensor(number)
+    return np.float32(number) if number.dtype.kind == "f" else number.item()
 
 
 def ours(source: Any) -> tuple[ImageDataset, np.ndarray] | None:

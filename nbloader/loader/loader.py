@@ -312,7 +312,7 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
     @property
     def notes(self) -> list[Note]:
         """What was decided or left out. Each note has `text`, `warning` and `keys`."""
-        return [] if self._base is None else self._base.notes
+        return [] if self._base is None else self._base.our_notes()
 
     @property
     def skipped(self) -> list[str]:

@@ -1,5 +1,6 @@
 """A listing says what a store holds, in packed arrays."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,6 +10,7 @@ import numpy as np
 
 VERSION_BYTES = 16
 _CHUNK = 8192  # strings at a time, so that the arrays of indices stay small
+_SHOWN = 10
 
 
 class PackedStrings(Sequence[str]):
@@ -55,6 +57,17 @@ class PackedStrings(Sequence[str]):
         for first in range(0, len(self), _CHUNK):
             for start, stop in pairwise(self.offsets[first : first + _CHUNK + 1].tolist()):
                 yield self.text[start:stop].decode(errors="surrogateescape")
+
+    # Users meet it as a note's `keys`, so it compares and prints as a list does.
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | tuple | PackedStrings):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        more = len(self) - _SHOWN
+        return f"{repr(self[:_SHOWN])[:-1]}, and {more:,} more]" if more > 0 else repr(self[:])
 
 
 class ObjectRef(NamedTuple):

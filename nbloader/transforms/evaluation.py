@@ -1,14 +1,18 @@
 """Chooses each split's transform, and derives validation's from training's."""
 
 import copy
+import random
+from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torchvision.transforms import v2
 
 from nbloader.decode.forms import as_float, size_of
-from nbloader.errors import OptionError, warn
+from nbloader.errors import Note, OptionError, warn
 from nbloader.options.spec import HELD_OUT, LoaderSpec
 from nbloader.randomness import seeded_globals
 from nbloader.transforms import adapters
@@ -24,12 +28,20 @@ from nbloader.transforms.steps import (
 )
 from nbloader.transforms.table import Effect, is_random, known
 
-_ASK = 'Pass eval_transform= as well: a transform without random steps, or the preset "eval".'
+_ASK = 'pass eval_transform= as well: a transform without random steps, or the preset "eval".'
 _TRIALS = 12
 
 
+def _warn(note: Note) -> None:
+    warn(note.text)
+
+
 def transform_for(
-    split: str | None, spec: LoaderSpec, *, among_splits: bool = False, masks: bool | None = None
+    split: str | None,
+    spec: LoaderSpec,
+    *,
+    among_splits: bool = False,
+    on_doubt: Callable[[Note], object] = _warn,
 ) -> Any:
     """Returns a preset's name or a transform. Among splits, `transform` is the training split's alone."""
     is_held_out, is_auto = split in HELD_OUT, _is_word(spec.transform, "auto")
@@ -38,7 +50,7 @@ def transform_for(
         given = spec.views[0] if is_held_out else view_transforms(spec)
     if is_held_out and (among_splits or is_auto):
         if _is_word(spec.eval_transform, "auto"):
-            given = for_evaluation(given, masks=bool(spec.masks) if masks is None else masks)
+            given = for_evaluation(given, masks=bool(spec.masks), on_doubt=on_doubt)
         else:
             given = spec.eval_transform
     return letterbox(spec, flips=False) if is_held_out and _is_word(given, "letterbox") else given
@@ -53,34 +65,43 @@ def _is_word(transform: Any, word: str) -> bool:
     return isinstance(transform, str) and transform == word
 
 
-def for_evaluation(transform: Any, *, masks: bool = False) -> Any:
+def for_evaluation(transform: Any, *, masks: bool = False, on_doubt: Callable[[Note], object] = _warn) -> Any:
     """Returns a transform's fixed steps, with a counterpart for each random step that sets the size."""
     if isinstance(transform, str):
         return transform if transform in ("none", "letterbox") else "eval"
-    steps = _opened(flatten(transform))
-    reading = _Reading(masks)
+    steps, chooser = _opened(flatten(transform)), _StepChooser(masks)
+    chosen = [chooser.counterparts(step) for step in steps]
+    _require_size_and_scale(steps, chosen)
     kept: list[Any] = []
-    unknown: list[str] = []
-    for step in steps:
-        counterparts = reading.counterparts(step)
-        if counterparts is not None:
-            kept += counterparts
-        elif any(type(each).__name__ == "Normalize" for each in steps[: steps.index(step)] if known(each)):
-            raise _unreadable(name_of(step))
-        else:
-            unknown.append(name_of(step))
-    if unknown and not (any(map(_sets_the_size, kept)) and any(map(_normalizes, kept))):
-        raise _unreadable(unknown[0])
-    if left_out := ", ".join(unknown + reading.left_out):
-        warn(f"Validation leaves out {left_out}, taking it for augmentation. If it is not: {_ASK}")
-    if reading.kept:
-        warn(f"Validation keeps {', '.join(reading.kept)}, which may be random. If it is: {_ASK}")
+    for step, counterparts in zip(steps, chosen, strict=True):
+        kept += chooser.unknown(step, after=kept) if counterparts is None else counterparts
+
+    if chooser.left_out:
+        text = f"Validation leaves out {', '.join(chooser.left_out)}, taking it for augmentation."
+        on_doubt(Note(f"{text} If it is not, {_ASK}", warning=True))
+    if chooser.kept:
+        text = f"Validation keeps {', '.join(chooser.kept)}, which was not seen to be random."
+        on_doubt(Note(f"{text} If it is, {_ASK}", warning=True))
     if len(kept) == len(steps) and all(new is old for new, old in zip(kept, steps, strict=True)):
         return transform
     return kept if isinstance(transform, list | tuple) or not kept else v2.Compose(kept)
 
 
-class _Reading:
+def _require_size_and_scale(steps: list[Any], chosen: list[list[Any] | None]) -> None:
+    """Raises if a step that has no known counterpart may be the one that sets the size or the scale."""
+    known_steps = [each for counterparts in chosen for each in counterparts or ()]
+    has_both = any(map(_sets_the_size, known_steps)) and any(map(_normalizes, known_steps))
+    is_normalized = False
+    for step, counterparts in zip(steps, chosen, strict=True):
+        if counterparts is None and (is_normalized or not has_both):
+            raise OptionError(
+                f"Validation's size and normalisation cannot be read from {name_of(step)} in the transform. "
+                f"To set them, {_ASK}"
+            )
+        is_normalized |= bool(known(step)) and type(step).__name__ == "Normalize"
+
+
+class _StepChooser:
     """Finds steps' counterparts, and names the steps about which it is in doubt."""
 
     def __init__(self, masks: bool) -> None:
@@ -94,8 +115,7 @@ class _Reading:
             return [step]
         row = known(step)
         if row is None:
-            is_users = library_of(step) in (None, "nbloader") or type(step).__name__ == "Lambda"
-            return None if is_users else self._by_trial(step)
+            return None if _is_users(step) else self._of_library(step)
         if not is_random(step, row):
             return self._inside(step) if row.effect is Effect.HOLDS else [step]
         if row.counterpart:
@@ -107,36 +127,70 @@ class _Reading:
             self.left_out.append(name_of(step))
         return []
 
+    def unknown(self, step: Any, after: list[Any]) -> list[Any]:
+        """Keeps a step of the user's only if it draws no random number, since its chance may be small."""
+        is_fixed = _is_users(step) and _try(step, after) is _Outcome.DRAWS_NOTHING
+        (self.kept if is_fixed else self.left_out).append(name_of(step))
+        return [step] if is_fixed else []
+
     def _inside(self, step: Any) -> list[Any]:
         kept: list[Any] = []
         for inner in flatten(inner_steps(step)):
             counterparts = self.counterparts(inner)
-            if counterparts is None:
-                self.left_out.append(name_of(inner))
-            kept += counterparts or []
+            kept += self.unknown(inner, after=kept) if counterparts is None else counterparts
         return kept
 
-    def _by_trial(self, step: Any) -> list[Any]:
-        """Runs a library's step with several seeds, to see whether it is random as it is set."""
-        if getattr(step, "p", 1) != 1:
-            return []
-        image = Image.fromarray(np.random.default_rng(0).integers(20, 236, (96, 128, 3), np.uint8))
-        try:
-            twin, first = copy.deepcopy(step), None
-            for seed in range(_TRIALS):
-                with seeded_globals(seed):
-                    result = as_float(adapters.call(twin, image.copy()))
-                first = result if first is None else first
-                if not result.equal(first):
-                    self.left_out += [name_of(step)] * (
-                        size_of(result) != image.size or size_of(first) != image.size
-                    )
-                    return []
-        except MemoryError:
-            raise
-        except Exception:
+    def _of_library(self, step: Any) -> list[Any]:
+        """Keeps a library's step that is not in the table, unless it is random as it is set."""
+        outcome = _try(step, []) if getattr(step, "p", 1) == 1 else _Outcome.VARIES
+        if outcome is _Outcome.FAILS:
             self.kept.append(name_of(step))
-        return [step]
+        elif outcome is _Outcome.VARIES_AND_RESIZES:
+            self.left_out.append(name_of(step))
+        return [] if outcome in (_Outcome.VARIES, _Outcome.VARIES_AND_RESIZES) else [step]
+
+
+class _Outcome(Enum):
+    """What a step did when it was tried with several seeds."""
+
+    DRAWS_NOTHING = auto()
+    NEVER_VARIES = auto()
+    VARIES = auto()
+    VARIES_AND_RESIZES = auto()
+    FAILS = auto()
+
+
+def _try(step: Any, after: list[Any]) -> _Outcome:
+    """Runs a copy of a step on a noisy image, as the steps before it leave that."""
+    image: Any = Image.fromarray(np.random.default_rng(0).integers(20, 236, (96, 128, 3), np.uint8))
+    results, draws = [], False
+    try:
+        twin = copy.deepcopy(step)
+        with seeded_globals(0):
+            for earlier in after:
+                image = adapters.call(earlier, image)
+        for seed in range(_TRIALS):
+            with seeded_globals(seed):
+                unused = _next_draws()
+            with seeded_globals(seed):
+                results.append(as_float(adapters.call(twin, copy.deepcopy(image))))
+                draws |= _next_draws() != unused
+    except MemoryError:
+        raise
+    except Exception:
+        return _Outcome.FAILS
+    if all(result.equal(results[0]) for result in results):
+        return _Outcome.NEVER_VARIES if draws else _Outcome.DRAWS_NOTHING
+    resizes = any(size_of(result) != size_of(image) for result in results)
+    return _Outcome.VARIES_AND_RESIZES if resizes else _Outcome.VARIES
+
+
+def _next_draws() -> tuple[float, ...]:
+    return random.random(), np.random.rand(), torch.rand(()).item()
+
+
+def _is_users(step: Any) -> bool:
+    return library_of(step) in (None, "nbloader") or type(step).__name__ == "Lambda"
 
 
 def _sets_the_size(step: Any) -> bool:
@@ -147,12 +201,6 @@ def _sets_the_size(step: Any) -> bool:
 def _normalizes(step: Any) -> bool:
     names = ("Normalize", "ImageClassification", "SemanticSegmentation")
     return is_image_processor(step) or bool(known(step) and type(step).__name__ in names)
-
-
-def _unreadable(name: str) -> OptionError:
-    return OptionError(
-        f"Validation's size and normalisation cannot be read from {name} in the transform. {_ASK}"
-    )
 
 
 def _opened(steps: list[Any]) -> list[Any]:

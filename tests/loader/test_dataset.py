@@ -34,11 +34,13 @@ def test_from_s3_samples_are_uris_that_its_loader_opens(pets, pets_in_s3):
 
 
 def test_indexing_draws_from_torchs_generator_as_imagefolder_does(pets):
-    def drawn(dataset):
-        torch.manual_seed(4)
+    def drawn(dataset, seed=4):
+        torch.manual_seed(seed)
         return [(image.tolist(), label) for image, label in (dataset[8], dataset[8])]
 
-    assert drawn(ImageDataset(pets, RANDOM, str)) == drawn(ImageFolder(pets, RANDOM, str))
+    assert drawn(ImageDataset(pets, RANDOM, str, exact=True)) == drawn(ImageFolder(pets, RANDOM, str))
+    fused = ImageDataset(pets, RANDOM)
+    assert drawn(fused) == drawn(fused) != drawn(fused, seed=5) and drawn(fused)[0] != drawn(fused)[1]
     fused = ImageDataset(pets, "train", size=8)
     assert drawn(fused) == drawn(fused) and drawn(fused)[0] != drawn(fused)[1]
 
@@ -100,6 +102,25 @@ def test_its_lists_are_copied_without_a_warning(pets, recwarn):
     dataset = ImageDataset(pets)
     assert dataset.samples == pickle.loads(pickle.dumps(dataset)).samples == copy.deepcopy(dataset.samples)
     assert not recwarn.list
+
+
+def test_a_copy_of_its_lists_is_plain_and_a_copy_of_the_dataset_still_warns(pets, tmp_path):
+    dataset = ImageDataset(pets)
+    torch.save({"targets": dataset.targets}, tmp_path / "checkpoint.pt")
+    for targets in copy.copy(dataset.targets), torch.load(tmp_path / "checkpoint.pt")["targets"]:
+        assert type(targets) is list and targets == [0] * 7 + [1] * 13 + [2] * 10
+    with pytest.warns(NbloaderWarning, match="no effect"):
+        copy.deepcopy(dataset).targets[0] = 2
+
+
+def test_a_subclass_may_keep_notes_of_its_own(pets):
+    class Scans(ImageDataset):
+        def __init__(self, root):
+            self.notes = ["a doctor's"]
+            super().__init__(root, limit=3)
+
+    assert Scans(pets).notes == ["a doctor's"]
+    assert nbloader.Loader(Scans(pets)).notes == ImageDataset(pets, limit=3).notes
 
 
 def test_a_stock_loader_lets_each_large_image_go_once_it_is_used(tmp_path):
