@@ -307,7 +307,7 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
         if origin is None or assigned is origin.transform:
             return origin.spec if origin else self._base.spec
         option = "eval_transform" if origin.split_of_many in HELD_OUT else "transform"
-        return origin.spec.replace(**{option: assigned})
+        return origin.spec.replace(views=self._base.spec.views, **{option: assigned})
 
     @property
     def notes(self) -> list[Note]:

@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 import nbloader
 from nbloader import ImageDataset
 from nbloader.errors import NbloaderWarning, OptionError
+from tests.support.batches import OwnJitter
 from tests.support.images import textured, write_files
 
 RANDOM = v1.Compose([v1.ColorJitter(0.5), v1.RandomCrop(20), v1.ToTensor()])
@@ -34,13 +35,13 @@ def test_from_s3_samples_are_uris_that_its_loader_opens(pets, pets_in_s3):
 
 
 def test_indexing_draws_from_torchs_generator_as_imagefolder_does(pets):
-    def drawn(dataset, seed=4):
-        torch.manual_seed(seed)
+    def drawn(dataset):
+        torch.manual_seed(4)
         return [(image.tolist(), label) for image, label in (dataset[8], dataset[8])]
 
     assert drawn(ImageDataset(pets, RANDOM, str, exact=True)) == drawn(ImageFolder(pets, RANDOM, str))
-    fused = ImageDataset(pets, RANDOM)
-    assert drawn(fused) == drawn(fused) != drawn(fused, seed=5) and drawn(fused)[0] != drawn(fused)[1]
+    unfused = v1.Compose([OwnJitter(0.5), v1.functional.to_tensor])
+    assert drawn(ImageDataset(pets, unfused)) == drawn(ImageFolder(pets, unfused))
     fused = ImageDataset(pets, "train", size=8)
     assert drawn(fused) == drawn(fused) and drawn(fused)[0] != drawn(fused)[1]
 

@@ -58,7 +58,9 @@ def accept_only(server, key):
 
 @pytest.mark.filterwarnings("error::nbloader.errors.NbloaderWarning")
 def test_an_epoch_goes_on_while_credentials_rotate(server, role, pets):
-    server.objects = {f"{copy}/{key}": data for key, data in files_in(pets).items() for copy in range(30)}
+    server.objects = {
+        f"{key[:-4]}-{copy}.jpg": data for key, data in files_in(pets).items() for copy in range(30)
+    }
     server.keys = sorted(server.objects)
     seen = []
     for batch in nbloader.load("s3://bucket", cache="off", size=8, fields=("image", "key")):
