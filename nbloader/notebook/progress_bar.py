@@ -15,10 +15,13 @@ class NotebookBar(tqdm):  # type: ignore[type-arg]
 
     def __init__(self, **options: Any) -> None:
         # With `gui`, tqdm writes nothing to the stream, and leaves all drawing to `display`.
-        super().__init__(**{"mininterval": 0.25} | options | {"gui": True})
+        options.setdefault("mininterval", 0.25)
+        options.update(gui=True)
+        super().__init__(**options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        text = self.format_meter(**self.format_dict | {"ncols": 0})
+        figures: dict[str, Any] = {**self.format_dict, "ncols": 0}
+        text = self.format_meter(**figures)
         value = f' max="{self.total}" value="{self.n}"' if self.total else ""
         bar = markup.Html(f'<progress{value} style="width:120px;margin-right:10px"></progress>')
         bundle = {"text/html": str(markup.block(bar, markup.muted(text))), "text/plain": text}

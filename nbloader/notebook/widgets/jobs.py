@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nbloader.notebook.widgets.status import Status
 from nbloader.progress import reporting_to
+from nbloader.resources import POLL_SECONDS, guarded_at_exit
 
 _QUIET_SECONDS = 0.4  # quicker work shows no progress, which would only flicker
-_POLL_SECONDS = 0.1
 #: A step that never returns must not keep every later cell from starting.
 _LONGEST_WAIT_OF_A_CELL = 10.0
 
@@ -40,7 +41,7 @@ class CellLock:
     @contextmanager
     def between_cells(self, while_waiting: Callable[[], object]) -> Iterator[None]:
         """Holds the lock. `while_waiting` is called again and again while a cell runs, and may raise."""
-        while not self._borrow(patience=_POLL_SECONDS):
+        while not self._borrow(patience=POLL_SECONDS):
             while_waiting()
         try:
             yield
@@ -155,16 +156,17 @@ class Runner:
             self._idle.set()
 
     def wait(self) -> None:
-        while not self._idle.wait(_POLL_SECONDS):  # in short waits, so that it can be interrupted
+        while not self._idle.wait(POLL_SECONDS):  # in short waits, so that it can be interrupted
             pass
 
     def _watch(self, job: Job) -> None:
         """Starts the work and shows its progress, also while it is blocked."""
-        thread = threading.Thread(target=self._work, args=(job,), name="nbloader-job", daemon=True)
+        work = partial(guarded_at_exit, partial(self._work, job))
+        thread = threading.Thread(target=work, name="nbloader-job", daemon=True)
         thread.start()
         watched, since = job, time.monotonic()
         while thread.is_alive() and not watched.is_cancelled:
-            thread.join(_POLL_SECONDS)
+            thread.join(POLL_SECONDS)
             with self._lock:
                 if self._running is not watched:
                     watched, since = self._running or watched, time.monotonic()

@@ -12,6 +12,16 @@ if (!window.nbloader) {
       link.click();
       link.remove();
     },
+
+    // Scrolls a list, and not the notebook, to the item at this place, once the list has `count` items.
+    reveal(list, place, count, tries = 20) {
+      if (!list || !tries) return;
+      setTimeout(() => {
+        if (list.children.length !== count) return this.reveal(list, place, count, tries - 1);
+        const [item, view] = [list.children[place], list].map((each) => each.getBoundingClientRect());
+        list.scrollTop += Math.min(item.top - view.top, Math.max(item.bottom - view.bottom, 0));
+      }, 150);
+    },
   };
 
   // In a list or a menu, letters and arrows are its own keys, and not the notebook's shortcuts.

@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Panel:
         self.root = parts.column(kind="nbl")
         self.cell_lock = CellLock(shell, partial(parts.set_class, self.root, "nbl-cell-runs"))
         self.runner = Runner(self.status, self.cell_lock, self.lock)
+        self._is_setting = False
         self._key = type(self).__name__.lower(), name
         self._still = self._still_of(markup.Html(), "")
         self._still_output: DisplayHandle | None = None
@@ -54,6 +56,19 @@ class Panel:
                 action(*arguments)
 
         return run
+
+    def on_change(self, control: widgets.Widget, action: Callable[[], object]) -> None:
+        """Calls the action when the user changes the control's value."""
+        control.observe(self.handler(lambda _: self._is_setting or action()), "value")
+
+    @contextmanager
+    def setting_controls(self) -> Iterator[None]:
+        """Lets controls be set without `on_change` taking that for the user's doing."""
+        self._is_setting = True
+        try:
+            yield
+        finally:
+            self._is_setting = False
 
     def button(self, label: str, tooltip: str, action: Callable[[], object], *kinds: str) -> widgets.Button:
         made = parts.button(label, tooltip, *kinds)

@@ -2,13 +2,18 @@
 
 import html as escaping
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterable
+from itertools import count
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbloader.reports import markup
+
+#: A browser would break a line after any of a flag's dashes.
+_FLAG = re.compile(r"(?<= )--[a-z][a-z-]*")
 
 
 def html(*kinds: str, content: str = "") -> widgets.HTML:
@@ -49,7 +54,8 @@ def set_class(widget: widgets.DOMWidget, kind: str, is_on: bool) -> None:
 
 def source_code(text: str) -> markup.Html:
     """Returns a block of code that one click selects."""
-    lines = markup.Html("\n".join(markup.join(line) for line in text.split("\n")))
+    lines = "\n".join(markup.join(line) for line in text.split("\n"))
+    lines = _FLAG.sub(r'<span style="white-space:nowrap">\g<0></span>', lines)
     return markup.Html(f'<pre class="nbl-code">{lines}</pre>')
 
 
@@ -61,6 +67,18 @@ def on_enter(text: widgets.Text, action: Callable[[], object]) -> None:
 def script(javascript: str) -> markup.Html:
     """Returns markup that runs the code in the page. A `<script>` in an HTML widget would not run."""
     return markup.Html(f'<img hidden src="data:," onerror="{escaping.escape(javascript)}">')
+
+
+class PageScript:
+    """Runs code in the page on request, from an invisible widget that the caller places."""
+
+    def __init__(self) -> None:
+        self.widget = html("nbl-style")
+        self._runs = count()
+
+    def run(self, javascript: str) -> None:
+        # Only a changed value reaches the page, so each run gets a number.
+        self.widget.value = script(f"{javascript} // {next(self._runs)}")
 
 
 class NewCellButton:
@@ -80,19 +98,6 @@ class NewCellButton:
         arguments = json.dumps({"commands": commands, "args": {"text": code}})
         self._script.value = script(f"window.nbloader.run('{uuid.uuid4().hex}', {json.dumps(arguments)})")
         self._script.value = ""  # or each new view of the widget would add the cell again
-
-
-def new_cell_button(code: str) -> markup.Html:
-    """A kernel can add a cell only in answer to running one, so this asks JupyterLab's own commands to."""
-    commands = {
-        "commands": ["notebook:insert-cell-below", "notebook:replace-selection"],
-        "args": {"text": code},
-    }
-    return markup.Html(
-        '<button class="jupyter-button" title="Add a cell below with this code" '
-        'data-commandlinker-command="apputils:run-all-enabled" '
-        f'data-commandlinker-args="{escaping.escape(json.dumps(commands))}">Put in a new cell</button>'
-    )
 
 
 def close(widget: widgets.Widget) -> None:

@@ -20,7 +20,7 @@ from nbloader.notebook.widgets.gallery.marks import Mark, MarkFile
 from nbloader.notebook.widgets.gallery.samples import PAGE, FilteredSamples
 from nbloader.notebook.widgets.panel import open_panels
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.labelled import composed
+from nbloader.sources.files import composed
 from tests.support.images import encoded, textured, write_classes, write_files
 from tests.support.made_up_s3 import MadeUpS3
 from tests.support.widgets import text_of, until
@@ -180,7 +180,7 @@ def test_a_report_shows_copies_side_by_side_and_its_advice_can_be_marked(run, sh
     assert sorted(keys_of(gallery)) == ["bird/0001.jpg", "bird/copy.jpg"]
 
     click(gallery, gallery.drop_advised)
-    run(text_of(gallery.line) + " --no-preview")
+    run(text_of(gallery.footer.line) + " --no-preview")
     kept = nbloader.load(root, exclude=report).dataset.index.objects.keys
     assert list(shell.user_ns["loader"].dataset.index.objects.keys) == list(kept) and len(kept) == 29
 
@@ -222,7 +222,7 @@ def test_marks_are_saved_at_once_undone_in_turn_and_loaded_by_the_line(run, shel
     run(f"%load_dataset {many} --name pets --batch-size 7 --no-preview")
     files = {path: path.read_bytes() for path in many.glob("*/*")}
     gallery = run("%browse pets")
-    assert gallery.undo.disabled and text_of(gallery.line) == ""
+    assert gallery.undo.disabled and text_of(gallery.footer.line) == ""
     click(gallery, gallery.grid.cells[1].drop)
     first = saved()
     assert first == [("Bird/0001.jpg", "true", "")] and "nbl-dropped" in gallery.grid.cells[1].content.value
@@ -240,7 +240,7 @@ def test_marks_are_saved_at_once_undone_in_turn_and_loaded_by_the_line(run, shel
     choose(gallery, only="Marked to drop")
     assert keys_of(gallery) == ["Bird/0001.jpg"]
 
-    line = text_of(gallery.line)
+    line = text_of(gallery.footer.line)
     assert line.endswith("--exclude edits.csv --relabel edits.csv --batch-size 7 --name pets")
     run(line + " --no-preview")
     assert np.bincount(shell.user_ns["pets"].dataset.targets).tolist() == [0, 89, 70]
@@ -292,7 +292,7 @@ def test_names_stay_text_in_the_page_and_in_the_file_and_still_match(run, shell,
     gallery.relabel_page.label = "@c"
     gallery.wait()
     assert not any(cell.lstrip()[:1] in tuple("=+-@") for row in saved() for cell in row)
-    run(text_of(gallery.line) + " --no-preview")
+    run(text_of(gallery.footer.line) + " --no-preview")
     assert shell.user_ns["loader"].dataset.to_pandas()[["key", "class"]].values.tolist() == [
         [names[-1], "@c"]
     ]
@@ -311,11 +311,13 @@ def test_the_loaders_own_edits_are_not_lost_in_silence(run, pets):
     loader = nbloader.load(pets, exclude=["cat/0001.jpg"], relabel={"cat/0002.jpg": "dog"})
     gallery = run("%browse loader", loader=loader)
     click(gallery, gallery.grid.cells[0].drop)
-    assert "edits to 2 images are not among the marks" in text_of(gallery.notes)
-    click(gallery, gallery.copy_replaced)
+    assert "edits to 2 images are not among the marks" in text_of(gallery.footer.warnings)
+    click(gallery, gallery.footer.copy_replaced)
     assert saved()[1:] == [("cat/0001.jpg", "true", ""), ("cat/0002.jpg", "false", "dog")]
-    assert text_of(gallery.notes) == ""
-    assert "its glob" in text_of(run("%browse loader", loader=nbloader.load(pets, exclude="dog/*")).notes)
+    assert text_of(gallery.footer.warnings) == ""
+    assert "its glob" in text_of(
+        run("%browse loader", loader=nbloader.load(pets, exclude="dog/*")).footer.warnings
+    )
 
 
 def test_boxes_and_masks_are_drawn_and_cannot_be_relabelled(run, tmp_path):
@@ -338,7 +340,7 @@ def test_boxes_and_masks_are_drawn_and_cannot_be_relabelled(run, tmp_path):
         gallery.original.overlay.value = False
         click(gallery, gallery.original.drop)
         assert not gallery.loaded.opened.thumbnail.tile.image.any()
-        assert "--exclude" in text_of(gallery.line) and "--relabel" not in text_of(gallery.line)
+        assert "--exclude" in text_of(gallery.footer.line) and "--relabel" not in text_of(gallery.footer.line)
 
 
 def test_from_s3_it_reads_two_pages_tries_again_and_saves_there(run):

@@ -20,7 +20,7 @@ from tests.support.widgets import add, press, row_of, slide, text_of
 def augmented(studio):
     assert studio.status.error is None
     return np.array(
-        [tile.image for at, tile in enumerate(studio.rendering.tiles) if at % (1 + VARIANTS)], int
+        [tile.image for at, tile in enumerate(studio.rendering.sheet.tiles) if at % (1 + VARIANTS)], int
     )
 
 
@@ -162,7 +162,7 @@ def test_new_images_and_the_class_filter_keep_to_the_loaders_rows(studio_on, loa
     studio.only_class.label = "bird"
     studio.runner.wait()
     assert studio.rendering.rows == [4, 5, 6]
-    assert {tile.title for tile in studio.rendering.tiles} == {"original: bird", ""}
+    assert {tile.title for tile in studio.rendering.sheet.tiles} == {"original: bird", ""}
 
 
 def test_one_image_after_each_step_ends_in_the_grids_tile(studio_on, loader):
@@ -171,9 +171,9 @@ def test_one_image_after_each_step_ends_in_the_grids_tile(studio_on, loader):
     tile = augmented(studio)[VARIANTS]
     studio.view.label = "Image 2, step by step"
     studio.runner.wait()
-    titles = [tile.title for tile in studio.rendering.tiles]
+    titles = [tile.title for tile in studio.rendering.sheet.tiles]
     assert titles[1:] == [f"{place + 1}. {label}" for place, label in enumerate(labels_of(studio))]
-    assert np.array_equal(studio.rendering.tiles[-1].image, tile)
+    assert np.array_equal(studio.rendering.sheet.tiles[-1].image, tile)
 
 
 def test_the_histogram_is_of_what_the_model_gets(studio_on, tmp_path):
@@ -198,7 +198,7 @@ def test_boxes_follow_the_steps_and_carry_their_class_names(studio_on, tmp_path)
         studio = studio_on(nbloader.load(write_files(tmp_path / name, files), labels="b.json"))
         assert [label for label, _ in studio.only_class.options] == ["All classes", name]
         slide(studio, "Horizontal flip", "chance", 1)
-        return [tile.image for tile in studio.rendering.tiles]
+        return [tile.image for tile in studio.rendering.sheet.tiles]
 
     original, flipped, *_ = tiles("cat")
     middle = original.shape[1] // 2

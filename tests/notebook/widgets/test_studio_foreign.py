@@ -32,7 +32,7 @@ def test_an_image_folder_behind_a_subset_and_persistent_workers(studio_on, pets)
     studio = studio_on(loader)
     studio.only_class.label = "bird"
     slide(studio, "Centre crop", "size", 20)
-    original, tile, *_ = studio.rendering.tiles
+    original, tile, *_ = studio.rendering.sheet.tiles
     assert original.title == "original: bird"
     assert np.array_equal(tile.image, v1.CenterCrop(20)(dataset.loader(dataset.samples[5][0])))
     assert dataset.transform is first

@@ -296,7 +296,7 @@ def test_masks_are_drawn_over_the_images_and_follow_the_steps(studio_on, tmp_pat
     studio = studio_on(nbloader.load(tmp_path / "images", **options))
     add(studio, "RandomHorizontalFlip")
     slide(studio, "Horizontal flip", "chance", 1)
-    original, flipped, *_ = studio.rendering.tiles
+    original, flipped, *_ = studio.rendering.sheet.tiles
     assert original.image[:, :40].any() and not original.image[:, 70:].any()
     assert flipped.image[:, -40:].any() and not flipped.image[:, :70].any()
     assert original.legend == flipped.legend and set(flipped.legend) == {"sky (clear)", "road"}

@@ -84,7 +84,7 @@ class Controls:
             ]
         )
         self.more = parts.folded("More options", self.tabs)
-        self.box = parts.column(parts.row(first, *common, kind="nbl-fields"), self.more)
+        self.box = parts.column(parts.row(first, *common, kind="nbl-fields nbl-common"), self.more)
         self.mark(())
 
     def read(self, namespace: Namespace) -> tuple[dict[str, Any], dict[str, str]]:

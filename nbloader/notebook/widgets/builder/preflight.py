@@ -55,7 +55,7 @@ class PreflightResult:
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _FoundSamples:
     """The samples that were found, with the options that decided them."""
 
     settings: list[Any]
@@ -69,18 +69,18 @@ class Preflight:
 
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
-        self._finding: _Finding | None = None
+        self._found: _FoundSamples | None = None
         self._reads: Reads = {}
 
     def run(self, request: PreflightRequest, job: Job) -> PreflightResult:
         check_options(request.spec)
-        finding = self._find(request, job)
-        settled = {option: getattr(finding.spec, option) for option in request.bare_words}
+        found = self._find(request, job)
+        settled = {option: getattr(found.spec, option) for option in request.bare_words}
         spec = request.spec.replace(**settled)
         job.report("Fetching images")
         kept: Splits = {
             split: replace(index, store=_KeptReadsStore(index.store, self._reads))
-            for split, index in finding.splits.items()
+            for split, index in found.splits.items()
         }
         tried = loaders_over(kept, spec)
         try:
@@ -92,35 +92,37 @@ class Preflight:
                 job.report("Drawing")
                 card = loading.card_for(tried, request.name, self._namespace)
                 picture = preview_of_load(main, count=PREVIEWED)
-                loaders = loaders_over(finding.splits, spec) if request.is_build else {}
+                loaders = loaders_over(found.splits, spec) if request.is_build else {}
         finally:
             for loader in tried.values():
                 loader.close()
         return PreflightResult(request, spec, len(tried) > 1, card, picture, loaders)
 
-    def _find(self, request: PreflightRequest, job: Job) -> _Finding:
-        spec, last = request.spec, self._finding
+    def _find(self, request: PreflightRequest, job: Job) -> _FoundSamples:
+        spec, last = request.spec, self._found
         deciding = [name for name, option in OPTIONS.items() if option.group not in _AFTER_FINDING]
         settings = [getattr(spec, name) for name in ("source", "fields", *deciding)]
         settings.append(request.bare_words)
         is_kept = last and all(map(same, last.settings, settings)) and not request.lists_again
         if last and is_kept and not (request.is_build and _may_be_outdated(last)):
             return last
-        self._finding = None
-        found = loading.find(spec.replace(refresh=spec.refresh or request.lists_again), request.bare_words)
-        job.report("Listing")  # a job that was given up stops here, and so replaces no newer finding
-        self._finding = finding = _Finding(settings, *found, time.monotonic())
-        return finding
+        self._found = None
+        spec, splits = loading.find(
+            spec.replace(refresh=spec.refresh or request.lists_again), request.bare_words
+        )
+        job.report("Listing")  # a job that was given up stops here, and so replaces no newer result
+        self._found = found = _FoundSamples(settings, spec, splits, time.monotonic())
+        return found
 
 
-def _may_be_outdated(finding: _Finding) -> bool:
-    values = [(OPTIONS[name], getattr(finding.spec, name)) for name in _EDITABLE]
+def _may_be_outdated(found: _FoundSamples) -> bool:
+    values = [(OPTIONS[name], getattr(found.spec, name)) for name in _EDITABLE]
     is_editable = any(
         not (value is None or (isinstance(value, str) and value in option.kind.words))
         for option, value in values
     )
-    is_cheap = not next(iter(finding.splits.values())).store.is_slow
-    return is_editable or is_cheap or time.monotonic() - finding.time > _FRESH_SECONDS
+    is_cheap = not next(iter(found.splits.values())).store.is_slow
+    return is_editable or is_cheap or time.monotonic() - found.time > _FRESH_SECONDS
 
 
 class _KeptReadsStore(StoreWrapper):

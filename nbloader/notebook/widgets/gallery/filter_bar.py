@@ -17,7 +17,7 @@ from nbloader.notebook.widgets.gallery.samples import (
     IS_NOT_CLASS,
     KEY,
     SampleFilter,
-    SampleTable,
+    GallerySamples,
 )
 
 _MARK_TESTS: dict[str, Callable[[Mark], bool]] = {
@@ -46,7 +46,7 @@ class FilterBar:
         )
         self.box = parts.row(*self.controls, kind="nbl-filters")
 
-    def fill(self, samples: SampleTable, split: str | None) -> None:
+    def fill(self, samples: GallerySamples, split: str | None) -> None:
         findings = [(title, place) for place, title in samples.findings.items()]
         marks = list(_MARK_TESTS)[: 2 + samples.has_single_labels]
         every = [("All findings", ALL_FINDINGS)] * bool(findings)

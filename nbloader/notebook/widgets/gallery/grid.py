@@ -1,7 +1,7 @@
 """Shows a page of thumbnails with their captions, and one original in front of it."""
 
 from collections.abc import Callable
-from itertools import count, groupby
+from itertools import groupby
 from typing import NamedTuple
 
 import ipywidgets as widgets
@@ -54,12 +54,11 @@ class ThumbnailGrid:
     def __init__(self, on_open: Callable[[int], None], on_drop: Callable[[int], None]) -> None:
         self.shown: list[ShownSample] = []
         self.cells: list[GridCell] = []
-        self.page, self._script = widgets.Box(), parts.html("nbl-style")
-        self.box = parts.column(self.page, self._script, kind="nbl-pages")
+        self.page, self._script = widgets.Box(), parts.PageScript()
+        self.box = parts.column(self.page, self._script.widget, kind="nbl-pages")
         self._on_open, self._on_drop = on_open, on_drop
         self._layout, self._style = widgets.Layout(), widgets.ButtonStyle()
         self._groups: list[widgets.Box] = []
-        self._turns = count()
 
     def show(self, shown: list[ShownSample], mark_of: Callable[[str], Mark]) -> None:
         self.shown = shown
@@ -81,7 +80,7 @@ class ThumbnailGrid:
         parts.set_class(self.page, "nbl-thumbnails", not groups)
         for box in old:
             box.close()
-        self._script.value = parts.script(f"{_SCROLL_TO_TOP} // {next(self._turns)}")
+        self._script.run(_SCROLL_TO_TOP)
 
     def show_marks(self, mark_of: Callable[[str], Mark]) -> None:
         for cell, sample in zip(self.cells, self.shown, strict=False):
@@ -115,7 +114,7 @@ class OriginalView:
 
     def show(self, sample: ShownSample, mark: Mark) -> None:
         thumbnail = sample.thumbnail
-        facts: list[tuple[object, object]] = [("Key", markup.code(sample.key))]
+        facts: list[tuple[object, object]] = [("Key", markup.code(markup.breakable(sample.key)))]
         if thumbnail.size and thumbnail.tile:
             width, height = thumbnail.size
             sent = thumbnail.tile.image.shape[1]
@@ -135,9 +134,8 @@ class OriginalView:
 
 def _cell_html(sample: ShownSample, mark: Mark) -> markup.Html:
     name = sample.key.rpartition("/")[2]
-    lines = [_line("nbl-label", _label_html(sample.label, mark), mark.new_label or sample.label)] * bool(
-        sample.label or mark.new_label
-    )
+    label = mark.new_label or sample.label
+    lines = [_line("nbl-label", _label_html(sample.label, mark), label)] if label else []
     lines.append(
         _line("nbl-caption", markup.join(f"{sample.split} · " * bool(sample.split), name), sample.key)
     )
@@ -160,8 +158,9 @@ def _image_html(thumbnail: Thumbnail) -> markup.Html:
 
 def _label_html(label: str, mark: Mark) -> markup.Html:
     if not mark.new_label or mark.new_label == label:
-        return markup.join(label)
-    return markup.join(markup.tag("s", markup.muted(label)), " ", markup.tag("b", mark.new_label))
+        return markup.breakable(label)
+    old = markup.tag("s", markup.muted(label))
+    return markup.join(old, " ", markup.tag("b", markup.breakable(mark.new_label)))
 
 
 def _line(kind: str, content: markup.Html, tooltip: str) -> markup.Html:

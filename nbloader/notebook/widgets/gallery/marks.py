@@ -1,21 +1,18 @@
-"""Keeps the gallery's marks in the CSV file that `exclude` and `relabel` read, and writes the magic line."""
+"""Keeps the gallery's marks in the CSV file that `exclude` and `relabel` read."""
 
 import csv
 import io
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbloader.errors import OptionError, SourceError
-from nbloader.loader.loader import Loader
-from nbloader.notebook.widgets.gallery.samples import SampleTable
-from nbloader.options import serialize
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.edits import guard_cell, keys_to_drop, read_edits
+from nbloader.sources.columns import plain
+from nbloader.sources.edits import guard_cell, read_edits
+from nbloader.sources.files import composed
 from nbloader.sources.formats.delimited import delimiter_of, open_rows
-from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.label_file import LabelFile
-from nbloader.sources.labelling.tables import plain
 from nbloader.storage.opening import normalize_source, open_folder
 
 _COLUMNS = ("key", "drop", "new_label")
@@ -128,67 +125,3 @@ class MarkFile:
                 f"and marks have only key, drop and new_label. {fix}"
             )
         return True
-
-
-class CleanedLoad:
-    """Writes the magic line that loads a source with a file's marks, and knows what that line would lose."""
-
-    def __init__(self, spec: LoaderSpec, file: MarkFile, name: str, relabels: bool) -> None:
-        self._spec, self._file, self._name = spec, file, name
-        self._options = ("exclude", "relabel")[: 1 + relabels]
-
-    def line(self) -> str:
-        """Returns the whole line, or the flags to add where an option of the loader cannot be written."""
-        file = self._file
-        path = file.typed if normalize_source(file.typed) == file.location else file.location
-        try:
-            return serialize.to_magic(self._spec.replace(**dict.fromkeys(self._options, path)), self._name)
-        except OptionError:
-            flags = " ".join(f"--{option} {serialize.quoted(path) or repr(path)}" for option in self._options)
-            return f"# Add to the line that loads the data: {flags}"
-
-    def replaced(self) -> dict[str, Any]:
-        """Returns the loader's own `exclude` and `relabel`, where the line puts the file in their place."""
-        given = {option: getattr(self._spec, option) for option in self._options}
-        return {
-            option: value
-            for option, value in given.items()
-            if value is not None and not (_is_file(value) and normalize_source(value) == self._file.location)
-        }
-
-    def replaced_marks(self) -> dict[str, Mark]:
-        """Returns as marks what `replaced` names, but for a glob."""
-        replaced, marks = self.replaced(), {}
-        if "exclude" in replaced and not self.replaces_glob:
-            marks = dict.fromkeys(keys_to_drop(self._spec), Mark(drop=True))
-        labels = replaced.get("relabel", {})
-        if isinstance(labels, str):
-            labels = {edit.key: edit.new_label for edit in read_edits(labels, self._spec) if edit.new_label}
-        for key, label in labels.items():
-            marks[composed(str(key))] = marks.get(composed(str(key)), NO_MARK)._replace(new_label=str(label))
-        return marks
-
-    @property
-    def replaces_glob(self) -> bool:
-        return isinstance(self._spec.exclude, str) and not _is_file(self._spec.exclude)
-
-
-def cleaned_loads(samples: SampleTable, file: MarkFile, variables: dict[str, Any]) -> list[CleanedLoad]:
-    """Returns one for each load that the splits came from, under the name that its loader has now."""
-    names: dict[int, str] = {}
-    for variable, value in sorted(variables.copy().items(), key=lambda pair: len(pair[0])):
-        if type(value) is Loader and not variable.startswith("_"):
-            names.setdefault(id(value.dataset), variable)
-    loads: dict[tuple[str, str | None], CleanedLoad] = {}
-    # The options of a training split hold all that the load was given.
-    for split in sorted(samples.splits, key=lambda split: split.dataset.index.split != "train"):
-        spec = split.loader.spec if getattr(split.loader, "origin", None) else split.dataset.spec
-        name = names.get(id(split.dataset), serialize.DEFAULT_NAME)
-        name = name if spec.split else name.removeprefix(f"{split.dataset.index.split}_")
-        load = CleanedLoad(spec, file, name, samples.has_single_labels)
-        loads.setdefault((split.dataset.root, spec.split), load)
-    return list(loads.values())
-
-
-def _is_file(value: Any) -> bool:
-    return isinstance(value, str) and value.lower().endswith(".csv")

@@ -19,8 +19,8 @@ from nbloader.options.kinds import is_report
 from nbloader.reports import labelling
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import object_array
+from nbloader.sources.files import composed
 from nbloader.sources.index import Index
-from nbloader.sources.labelled import composed
 
 PAGE = 48
 KEY, FILE_SIZE = "key", "file size"
@@ -149,7 +149,7 @@ class SortableColumn:
         return results[np.nan_to_num(self.numbers, nan=-1).astype(np.int64)]
 
 
-class SampleTable:
+class GallerySamples:
     """Knows the key, split, class, findings and columns of every sample. A key stands once in a split."""
 
     def __init__(self, splits: list[SplitRows], table: Any = None, report: Any = None) -> None:
@@ -207,20 +207,18 @@ class SampleTable:
     def cell(self, name: str, number: int) -> str:
         """Returns a sample's value in a column, as a caption."""
         split, row = self.locate(number)
+        index = split.dataset.index
+        value: Any = None
         if name in self.table_columns:
             value = self.table_columns[name][number]
-        elif name in split.dataset.index.columns:
-            value = split.dataset.index.columns[name][row]
-        else:
-            value = (
-                self.keys[number]
-                if name == KEY
-                else split.dataset.index.objects.sizes[row]
-                if name == FILE_SIZE
-                else None
-            )
+        elif name in index.columns:
+            value = index.columns[name][row]
+        elif name == KEY:
+            value = self.keys[number]
+        elif name == FILE_SIZE:
+            value = index.objects.sizes[row]
         if isinstance(value, float | np.floating):
-            return "" if np.isnan(value) else f"{value:.0f}" if 1e4 <= abs(value) < 1e16 else f"{value:.4g}"
+            return _number_text(float(value))
         return "" if value is None else str(value)
 
     @property
@@ -277,10 +275,8 @@ class SampleTable:
         if test in (IS_CLASS, IS_NOT_CLASS):
             places = {each: at for at, each in enumerate(self.classes)}
             if column.texts is None:  # A model's predictions are class indices.
-                said, truth = (
-                    column.numbers,
-                    self._by_split(lambda split: split.dataset.index.labels[split.rows]),
-                )  # type: ignore[index]
+                said = column.numbers
+                truth = self._by_split(lambda split: np.asarray(split.dataset.index.labels)[split.rows])
             else:
                 said = column.where_text(lambda text: places.get(text, -2))
                 truth = self._by_split(lambda split: _class_places(split, places))
@@ -385,6 +381,13 @@ class SampleTable:
 def _hashes(keys: Sequence[str]) -> np.ndarray:
     """Returns 64 bits for each key, by which a million keys are matched without a dict of them."""
     return np.fromiter(map(hash, map(composed, keys)), np.int64, len(keys))
+
+
+def _number_text(number: float) -> str:
+    """Gives four digits, but for large numbers, which are most often ids or counts."""
+    if np.isnan(number):
+        return ""
+    return f"{number:.0f}" if 1e4 <= abs(number) < 1e16 else f"{number:.4g}"
 
 
 def _folded(text: str) -> str:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from nbloader.errors import DecodeError, NbloaderError
 from nbloader.machine import usable_cores
-from nbloader.notebook.widgets.gallery.samples import PAGE, SampleTable
+from nbloader.notebook.widgets.gallery.samples import PAGE, GallerySamples
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.reports import tiles
 from nbloader.reports.gathering import original_tile
@@ -38,7 +38,7 @@ class Thumbnail(NamedTuple):
 class ThumbnailCache:
     """Makes thumbnails on threads, and keeps those of the last few pages."""
 
-    def __init__(self, samples: SampleTable) -> None:
+    def __init__(self, samples: GallerySamples) -> None:
         self._samples = samples
         self._futures: dict[int, Future[Thumbnail]] = {}  # by number, the oldest first
         self._lock = threading.Lock()
@@ -68,8 +68,10 @@ class ThumbnailCache:
                 if (number not in wanted and future.cancel()) or _is_worth_another_try(future):
                     del self._futures[number]
             for number in wanted:
-                future = self._futures.pop(number, None) or readers.submit(self._make, number, False, True)
-                self._futures[number] = future
+                if number in self._futures:
+                    self._futures[number] = self._futures.pop(number)  # It is now the newest.
+                else:
+                    self._futures[number] = readers.submit(self._make, number, False, True)
             for number in list(self._futures)[:-_KEPT]:
                 del self._futures[number]
             return [self._futures[number] for number in numbers]

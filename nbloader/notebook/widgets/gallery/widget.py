@@ -1,9 +1,9 @@
 """The gallery's widget, which ties the filters, the pages and the marks together."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
@@ -11,20 +11,14 @@ import ipywidgets as widgets
 from nbloader.formatting import byte_size, counted
 from nbloader.notebook.widgets import parts
 from nbloader.notebook.widgets.gallery.filter_bar import FilterBar, offer
+from nbloader.notebook.widgets.gallery.footer import CleanedLoad, GalleryFooter, cleaned_loads
 from nbloader.notebook.widgets.gallery.grid import OriginalView, ShownSample, ThumbnailGrid
-from nbloader.notebook.widgets.gallery.marks import (
-    NO_MARK,
-    CleanedLoad,
-    Mark,
-    MarkChange,
-    MarkFile,
-    cleaned_loads,
-)
+from nbloader.notebook.widgets.gallery.marks import NO_MARK, Mark, MarkChange, MarkFile
 from nbloader.notebook.widgets.gallery.samples import (
     KEY,
     FilteredSamples,
     SampleFilter,
-    SampleTable,
+    GallerySamples,
     splits_of,
 )
 from nbloader.notebook.widgets.gallery.thumbnails import Thumbnail, ThumbnailCache
@@ -34,7 +28,7 @@ from nbloader.options.kinds import is_report
 from nbloader.options.spec import SPLITS
 from nbloader.reports import markup, tiles
 from nbloader.resources import ThreadPool
-from nbloader.sources.labelled import composed
+from nbloader.sources.files import composed
 
 _TYPING_SECONDS = 0.25  # No page is read for a word that is still being typed.
 _MOST_CAPTIONS = 3
@@ -57,7 +51,7 @@ class Gallery(Panel):
         self._splits, self._report = splits_of(given), given if is_report(given) else None
         self.marks = MarkFile(edits, self._splits[0].dataset.spec)
         super().__init__(shell, name)
-        self.samples: SampleTable  # It is made by the first job, since a million keys take a moment.
+        self.samples: GallerySamples  # It is made by the first job, since a million keys take a moment.
         self.loaded: _LoadedPage | None = None
         self._name, self._table = name, table
         self._wanted = SampleFilter()
@@ -65,9 +59,7 @@ class Gallery(Panel):
         self._page = 0
         self._opened: int | None = None  # the position of the original in view
         self._thumbnails: ThumbnailCache | None = None
-        self._loads: list[CleanedLoad] = []
-        self._replaced: dict[str, Mark] = {}
-        self._is_setting = self._is_closed = self._save_failed = False
+        self._is_closed = self._save_failed = False
         self._saver = ThreadPool("marks", 1)
         self._last_save: Future[None] | None = None
 
@@ -89,36 +81,30 @@ class Gallery(Panel):
         self.relabel_page = widgets.Dropdown(tooltip="Give every image on this page another class")
         self.grid = ThumbnailGrid(self.handler(self._open), self.handler(self._drop_one))
         self.original = OriginalView()
-        self.legend, self.notes, self.line = parts.html(), parts.html(), parts.html()
-        self.summary = parts.html("nbl-grow")
-        self.copy_replaced = self.button(
-            "Add them to the marks", "Keep the loader's own edits too", self._copy_replaced
-        )
-        self.new_cell = parts.NewCellButton()
+        self.legend = parts.html()
+        self.footer = GalleryFooter(self, self.marks, self._copy_replaced)
         self._connect()
         self.runner.on_failure = lambda: self.grid.box.add_class("nbl-stale")
 
-        self._page_tools = parts.row(self.drop_advised, self.relabel_page, self.drop_page, self.clear_page)
+        self._page_tools = parts.row(
+            self.drop_advised, self.relabel_page, self.drop_page, self.clear_page, kind="nbl-page-tools"
+        )
         moving = parts.row(self.previous, self.page_number, self.next, self.count, kind="nbl-grow nbl-pager")
         self._tools = parts.column(self.filters.box, parts.row(moving, self._page_tools), kind="nbl-tools")
-        self._footer = parts.column(
-            parts.row(self.summary, self.copy_replaced, self.new_cell.box), self.line, kind="nbl-footer"
-        )
-        parts.show(self._tools, self._footer, self.undo, when=False)
+        parts.show(self._tools, self.footer.box, self.undo, when=False)
         parts.write(self._title, markup.heading("Gallery", name))
         self.lay_out(
             parts.row(self._title, self.state, self.undo, kind="nbl-head"),
             self._tools,
             parts.row(self.grid.box, self.original.box, self.status.box, kind="nbl-layers"),
             self.legend,
-            self.notes,
-            self._footer,
+            self.footer.box,
         )
 
     def start(self) -> None:
-        def index(job: Job) -> tuple[SampleTable, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]:
+        def index(job: Job) -> tuple[GallerySamples, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]:
             self.marks.read()
-            samples = SampleTable(self._splits, self._table, self._report)
+            samples = GallerySamples(self._splits, self._table, self._report)
             loads = cleaned_loads(samples, self.marks, self.shell.user_ns)
             replaced = {key: mark for load in loads for key, mark in load.replaced_marks().items()}
             return samples, ThumbnailCache(samples), loads, replaced
@@ -140,51 +126,39 @@ class Gallery(Panel):
                 self._thumbnails.request([])
 
     def _connect(self) -> None:
-        def on_change(control: widgets.Widget, action: Callable[[], None]) -> None:
-            control.observe(self.handler(lambda _: self._is_setting or action()), "value")
-
         for control in self.filters.controls:
-            is_typed = isinstance(control, widgets.Text)
-            on_change(control, lambda is_typed=is_typed: self._filter(_TYPING_SECONDS * is_typed))  # type: ignore[misc]
+            pause = _TYPING_SECONDS if isinstance(control, widgets.Text) else 0
+            self.on_change(control, partial(self._filter, pause))
         parts.on_enter(self.filters.key, self.handler(self._filter))
-        on_change(self.page_number, lambda: self._turn_to(self.page_number.value - 1))
-        on_change(self.relabel_page, self._relabel_page)
+        self.on_change(self.page_number, lambda: self._turn_to(self.page_number.value - 1))
+        self.on_change(self.relabel_page, self._relabel_page)
         view = self.original
-        on_change(view.new_label, self._relabel_opened)
-        on_change(view.overlay, self._load)
+        self.on_change(view.new_label, self._relabel_opened)
+        self.on_change(view.overlay, self._load)
         view.close.on_click(self.handler(lambda _: self._close_original()))
         view.previous.on_click(self.handler(lambda _: self._step(-1)))
         view.next.on_click(self.handler(lambda _: self._step(1)))
         view.drop.on_click(self.handler(lambda _: self._drop_opened()))
-        self.new_cell.button.on_click(self.handler(lambda _: self.new_cell.insert(self._lines())))
-
-    @contextmanager
-    def _setting(self) -> Iterator[None]:
-        """Lets controls be set without that counting as the user's doing."""
-        self._is_setting = True
-        try:
-            yield
-        finally:
-            self._is_setting = False
 
     def _show_samples(
-        self, result: tuple[SampleTable, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]
+        self, result: tuple[GallerySamples, ThumbnailCache, list[CleanedLoad], dict[str, Mark]]
     ) -> None:
-        self.samples, self._thumbnails, self._loads, self._replaced = result
+        self.samples, self._thumbnails, self.footer.loads, self.footer.replaced = result
         samples, self._table = self.samples, None
         classes = [(name, name) for name in samples.classes if samples.has_single_labels]
         prefix = self._name.partition("_")[0]
-        with self._setting():
+        with self.setting_controls():
             self.filters.fill(samples, prefix if prefix in SPLITS and self._name.isidentifier() else None)
             offer(self.relabel_page, "Give the page a class…", classes)
             offer(self.original.new_label, "No new class", classes)
         has_overlay = any(split.dataset.has_boxes or split.dataset.index.masks for split in samples.splits)
         parts.show(self.original.overlay, when=has_overlay)
         parts.show(self.drop_advised, when=bool(self._advised()))
-        parts.show(self._tools, self._footer, self.undo, when=True)
-        parts.write(
-            self._title, markup.heading("Gallery", f"{self._name} · {counted(len(samples), 'image')}")
-        )
+        parts.show(self._tools, self.footer.box, self.undo, when=True)
+        about = f"{self._name} · {counted(len(samples), 'image')}"
+        if len(samples.splits) > 1:
+            about += f" in {len(samples.splits)} splits"
+        parts.write(self._title, markup.heading("Gallery", about))
         self._show_marks("")
         self._wanted = self.filters.read(self.marks)
         self._load(is_first=True)
@@ -271,7 +245,7 @@ class Gallery(Panel):
             self.grid.show_marks(self.marks.mark_of)
         self.grid.box.remove_class("nbl-stale")
         positions, pages = filtered.page(page), len(filtered.page_starts)
-        with self._setting():
+        with self.setting_controls():
             self.page_number.value = page + 1
         self.previous.disabled, self.next.disabled = page == 0, page == pages - 1
         within = f"of {counted(pages, 'page')} · {positions.start + 1:,} to {positions.stop:,}"
@@ -299,7 +273,7 @@ class Gallery(Panel):
         view.show(opened, mark)
         view.previous.disabled = opened.position == 0
         view.next.disabled = opened.position == len(self.loaded.filtered.numbers) - 1
-        with self._setting():
+        with self.setting_controls():
             is_known = self.samples.has_single_labels and mark.new_label in self.samples.classes
             view.new_label.index = self.samples.classes.index(mark.new_label) + 1 if is_known else 0
         self.grid.box.add_class("nbl-covered")
@@ -329,7 +303,7 @@ class Gallery(Panel):
 
     def _relabel_page(self) -> None:
         name = self.relabel_page.value
-        with self._setting():
+        with self.setting_controls():
             self.relabel_page.index = 0
         if name:
             self._relabel(self.grid.shown, name)
@@ -345,7 +319,7 @@ class Gallery(Panel):
         self._mark(labels, lambda key, mark: mark._replace(new_label=labels[key]))
 
     def _copy_replaced(self) -> None:
-        theirs = self._replaced
+        theirs = self.footer.replaced
         self._mark(
             theirs,
             lambda key, mark: Mark(mark.drop or theirs[key].drop, mark.new_label or theirs[key].new_label),
@@ -385,40 +359,7 @@ class Gallery(Panel):
         self._show_original()
         self.undo.disabled = not marks.can_undo
         parts.write(self.state, markup.muted(state) if state else "")
-        dropped = sum(mark.drop for mark in marks.marks.values())
-        relabelled = sum(bool(mark.new_label) for mark in marks.marks.values())
-        if marks.exists:
-            held = f"{counted(dropped, 'image')} to drop" + f" and {relabelled:,} to relabel" * bool(
-                relabelled
-            )
-            summary = f"{marks.typed} holds {held}. This line loads the cleaned set:"
-        else:
-            summary = f"Marks will be saved in {marks.typed}. No image file is changed."
-        parts.write(self.summary, markup.muted(summary))
-        parts.write(self.line, parts.source_code(self._lines()) if marks.exists else "")
-        parts.show(self.new_cell.box, when=marks.exists)
-
-        lacking = sum(
-            (theirs.drop and not marks.mark_of(key).drop)
-            or bool(theirs.new_label and not marks.mark_of(key).new_label)
-            for key, theirs in self._replaced.items()
-        )
-        warnings = list(self.samples.notes)
-        if lacking and marks.exists:
-            warnings.append(
-                "The line below replaces the loader's own exclude or relabel, "
-                f"whose edits to {counted(lacking, 'image')} are not among the marks."
-            )
-        if marks.exists and any(load.replaces_glob for load in self._loads):
-            warnings.append(
-                "The line below replaces the loader's own exclude, so the images that its glob left out "
-                "come back. Choose the others with --include."
-            )
-        parts.show(self.copy_replaced, when=bool(lacking) and marks.exists)
-        parts.write(self.notes, markup.join(*(markup.note(each, colour=markup.WARNING) for each in warnings)))
-
-    def _lines(self) -> str:
-        return "\n".join(dict.fromkeys(load.line() for load in self._loads))
+        self.footer.show(self.samples.notes)
 
 
 def open_gallery(shell: Any, given: Any, name: str, edits: str, table: Any = None) -> Gallery:

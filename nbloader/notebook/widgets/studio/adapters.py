@@ -97,6 +97,11 @@ class DatasetAdapter(ABC):
     def transform(self) -> Any:
         return self.dataset.transform
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether the loader uses only some of the dataset's rows."""
+        return len(self.rows) < len(self.dataset)
+
     def composed(self, steps: list[Step]) -> Any:
         """Returns the steps that are on, in a list where the user's were in one, and else in a Compose."""
         is_list = isinstance(self.first_transform, list | tuple)

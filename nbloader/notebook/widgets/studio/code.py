@@ -163,8 +163,8 @@ class _SourceWriter:
             return f"{self.uses('torch')}.{str(value).removeprefix('torch.')}"
         if isinstance(value, enum.Enum) and hasattr(v1, type(value).__name__):
             return f"{self.uses('v2')}.{type(value).__name__}.{value.name}"
-        if isinstance(value, type) and getattr(tv_tensors, value.__name__, None) is value:
-            return f"{self.uses('tv_tensors')}.{value.__name__}"
+        if isinstance(value, type) and getattr(tv_tensors, name := value.__name__, None) is value:
+            return f"{self.uses('tv_tensors')}.{name}"
         return self.call(value)
 
 

@@ -1,6 +1,5 @@
-"""Draws the studio's grid and histograms. All of this runs on a job's threads."""
+"""Makes the samples that the studio shows. All of this runs on a job's threads."""
 
-import io
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from nbloader.delivery.batches import structure
 from nbloader.errors import BatchError, NbloaderError
 from nbloader.machine import usable_cores
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.adapters import DatasetAdapter, FormProbe, Original
+from nbloader.notebook.widgets.studio.pictures import TileSheet, histograms
 from nbloader.notebook.widgets.studio.steps import MOST_CHANNELS, ImageForm, Step, StepRules
 from nbloader.randomness import Rng, mix
 from nbloader.reports import markup, scaling, tiles
@@ -31,10 +30,6 @@ _STEP_COLUMNS, _STEP_SIDE = 3, 235
 _MOST_THREADS = 8
 
 _HISTOGRAM_SIDE = 64  # About this many pixels each way are counted of each sample.
-_BINS = 48
-_CHART_HEIGHT = 100
-_RGB = {"R": "#e5534b", "G": "#3fa654", "B": "#4489e8"}
-_MOST_CHARTS = 18
 
 
 class RenderSettings(NamedTuple):
@@ -51,9 +46,8 @@ class RenderSettings(NamedTuple):
 class Rendering:
     """Holds what was drawn."""
 
-    tiles: list[tiles.Tile]
-    sheet: Image.Image
-    jpeg: bytes  # a tenth of a PNG's time and bytes, which matters while a slider moves
+    sheet: TileSheet
+    jpeg: bytes
     histogram: markup.Html
     rows: list[int]
     size: tuple[int, int]  # the least height and width of the samples
@@ -89,7 +83,7 @@ class Renderer:
             shown = []
             for row, original in enumerate(originals):
                 shown += [_titled_original(original, SIDE), *drawn[row * VARIANTS : (row + 1) * VARIANTS]]
-            sheet = tiles.sheet(shown, 1 + VARIANTS, SIDE, caption)
+            sheet = TileSheet(shown, 1 + VARIANTS, SIDE, caption)
         else:
             original = originals[min(settings.followed, len(originals) - 1)]
             samples = self._after_each_step(original, steps, settings.draws, job)
@@ -97,15 +91,15 @@ class Renderer:
             titles = [f"{place + 1}. {step.label}" for place, step in enumerate(steps)] or ["no steps"]
             shown = [_titled_original(original, _STEP_SIDE)]
             shown += [tile._replace(title=title) for tile, title in zip(drawn, titles, strict=True)]
-            sheet, samples = tiles.sheet(shown, _STEP_COLUMNS, _STEP_SIDE, caption), samples[-1:]
-        sheet.save(jpeg := io.BytesIO(), "JPEG", quality=92, subsampling=0)
+            sheet, samples = TileSheet(shown, _STEP_COLUMNS, _STEP_SIDE, caption), samples[-1:]
         sizes = {sample.size for sample in samples}
         remarks = remarks + [f"{number} is {name}." for number, name in self._adapter.names.legend.items()]
         if len(sizes) > 1 and self._adapter.targets != "boxes":
             remarks.append("The samples differ in size, so they stack into no batch. Add a crop or a resize.")
         least = min(height for height, _ in sizes), min(width for _, width in sizes)
         rows = [original.row for original in originals]
-        return Rendering(shown, sheet, jpeg.getvalue(), _histogram(samples), rows, least, remarks)
+        charts = histograms([sample.values for sample in samples], sizes)
+        return Rendering(sheet, sheet.jpeg(), charts, rows, least, remarks)
 
     def _originals(self, settings: RenderSettings, job: Job) -> tuple[list[Original], list[str]]:
         adapter, wanted, fetched = self._adapter, (settings.only_class, settings.images), self._fetched
@@ -265,42 +259,3 @@ def _in_parallel(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     if failures:
         raise failures[min(failures)]
     return results
-
-
-# Histograms are SVG, which is sharp at any width and takes the page's theme.
-
-
-def _histogram(samples: list[_ReducedSample]) -> markup.Html:
-    """Draws each channel as the model gets it, all on one scale."""
-    number = min(len(sample.values) for sample in samples)
-    channels = np.concatenate([sample.values[:number] for sample in samples], axis=1)
-    is_finite = np.isfinite(channels)
-    channels = channels if is_finite.all() else np.where(is_finite, channels, 0)
-    low, high = float(channels.min()), float(channels.max())
-    bins = ((channels - low) * (_BINS / (high - low or 1))).astype(np.intp).clip(max=_BINS - 1)
-    counts = np.array([np.bincount(each, minlength=_BINS) for each in bins])
-    top = min(counts.max(), 3 * np.percentile(counts[counts > 0], 85))  # A spike must not flatten the rest.
-    names = ["Grey"] if number == 1 else [f"Band {band + 1}" for band in range(min(number, _MOST_CHARTS))]
-    colours = _RGB if number == 3 else dict.fromkeys(names, "#8a8f98")
-    charts = [
-        _chart(name, colour, (each / top).clip(max=1), values)
-        for (name, colour), each, values in zip(colours.items(), counts, channels, strict=False)
-    ]
-    sizes = {sample.size for sample in samples}
-    size = "{1}×{0} pixels".format(*min(sizes)) if len(sizes) == 1 else "several sizes"
-    flaws = "" if is_finite.all() else " Some values are NaN or infinite."
-    about = markup.muted(f"The model gets {size}, with values from {low:.3g} to {high:.3g}.{flaws}")
-    grid = "display:grid;grid-template-columns:repeat(3,minmax(0,1fr));gap:4px 12px;margin-top:4px"
-    return markup.tag("div", about, markup.tag("div", *charts, style=grid), style="font-size:12px")
-
-
-def _chart(name: str, colour: str, shares: np.ndarray, values: np.ndarray) -> markup.Html:
-    outline = "".join(f"V{_CHART_HEIGHT * (1 - share):.0f}h1" for share in shares)
-    svg = markup.Html(
-        f'<svg viewBox="0 0 {_BINS} {_CHART_HEIGHT}" preserveAspectRatio="none" '
-        f'style="border-bottom:{markup.RULE}">'
-        f'<path d="M0 {_CHART_HEIGHT}{outline}V{_CHART_HEIGHT}Z" fill="{colour}" opacity=".8"/></svg>'
-    )
-    figures = (f"mean {values.mean():.2f},", f"std {values.std():.2f}")
-    words = [markup.tag("b", name, style=f"color:{colour}"), *map(markup.muted, figures)]
-    return markup.tag("div", svg, markup.tag("div", *words, style="display:flex;flex-wrap:wrap;gap:0 4px"))

@@ -18,6 +18,8 @@ from nbloader.reports import markup
 # A dash right after a digit parts two numbers, and any other is a minus sign.
 _BETWEEN_NUMBERS = re.compile(r"\s*(?:–|,|to|(?<=\d)-|\s-\s)\s*|\s+")
 _COLOUR_ONLY = ("saturation", "hue")
+#: The page builds a new step's widgets a little after this runs, so it waits for the list to have them.
+_SCROLL_TO_STEP = "window.nbloader.reveal(this.closest('.nbl-steps')?.firstChild, {place}, {count})"
 
 
 class SliderRow:
@@ -90,7 +92,7 @@ class SliderRow:
 
     def complain(self, problem: str) -> None:
         parts.write(self.problem, problem)
-        (self.field.add_class if problem else self.field.remove_class)("nbl-invalid")
+        parts.set_class(self.field, "nbl-invalid", bool(problem))
 
     def _written(self, number: float) -> str:
         return f"{number:g}" if self._is_whole else f"{number:.2f}"
@@ -127,7 +129,10 @@ class StepList:
         self.menu.observe(self._handler(lambda _: self._take_choice(on_add)), "value")
         self.not_offered = parts.html("nbl-small")
         self._list = parts.column(kind="nbl-step-list")
-        self.box = parts.column(self._list, self.menu, self.not_offered, kind="nbl-steps")
+        self._script = parts.PageScript()
+        self.box = parts.column(
+            self._list, self.menu, self.not_offered, self._script.widget, kind="nbl-steps"
+        )
 
     @property
     def has_problem(self) -> bool:
@@ -167,11 +172,11 @@ class StepList:
         if rules is None:
             return
         offered, refused = [("Add a step…", "")], dict[str, list[str]]()
-        for name, each in STEP_TYPES.items():
+        for name, step_type in STEP_TYPES.items():
             if objection := rules.objection(steps, name):
-                refused.setdefault(objection, []).append(each.label)
+                refused.setdefault(objection, []).append(step_type.label)
             else:
-                offered.append((each.label, name))
+                offered.append((step_type.label, name))
         if tuple(offered) != tuple(self.menu.options):
             self.menu.options = offered
             self.menu.index = 0
@@ -181,7 +186,11 @@ class StepList:
     def _take_choice(self, on_add: Callable[[str], None]) -> None:
         if name := self.menu.value:
             self.menu.index = 0
+            before = set(self.rows)
             on_add(name)
+            added = [step.stream in self.rows and step.stream not in before for step in self.steps]
+            if any(added):
+                self._script.run(_SCROLL_TO_STEP.format(place=added.index(True), count=len(added)))
 
     def _row_for(self, step: Step) -> widgets.Box:
         row = self.rows[step.stream] = StepRow(step)

@@ -1,7 +1,5 @@
 """The studio's widget, which keeps its steps in line with what the notebook does to the loader."""
 
-import ast
-import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +7,6 @@ from itertools import count
 from typing import Any
 
 import ipywidgets as widgets
-from torch.utils.data import DataLoader
 
 from nbloader.errors import OptionError
 from nbloader.formatting import counted, printable
@@ -20,13 +17,12 @@ from nbloader.notebook.widgets.studio.code import OwnSteps, code_for, source_of
 from nbloader.notebook.widgets.studio.renderer import ORIGINALS, Renderer, Rendering, RenderSettings
 from nbloader.notebook.widgets.studio.step_list import StepList
 from nbloader.notebook.widgets.studio.steps import steps_of, transforms_of
-from nbloader.reports import markup, tiles
+from nbloader.notebook.widgets.studio.variables import LoaderName, sharing_warning, variable_for_transform
+from nbloader.reports import markup
 from nbloader.transforms.steps import flatten, name_of
 
 _USUAL_SIZE, _LARGEST_FIRST_SIZE = 224, 1024
 _STREAMS_A_STEP = 4  # An added step may bring conversions with it.
-_VARIABLE = "augmentation"
-_LOOK_UPS = (ast.Expression, ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 
 
 class Studio(Panel):
@@ -39,7 +35,7 @@ class Studio(Panel):
         self._streams = count(1000, _STREAMS_A_STEP)
         self._images = self._draws = 0
         self._needs_still = True
-        self._is_out_of_date = self._is_filling = False
+        self._is_out_of_date = False
         self._made: dict[int, list[Any]] = defaultdict(list)  # by Apply and the generated cell, for each view
         self.step_list = StepList(self, self._steps_changed, self._add)
         self.runner.on_failure = self._show_failure
@@ -54,17 +50,19 @@ class Studio(Panel):
         self._title = parts.html("nbl-title", "nbl-grow")
         self.shared, self.news = parts.html(), parts.html()
         self.picture = widgets.Image(format="jpeg")
-        self._legend = parts.html("nbl-narrow-only")  # The picture's own is too small there.
+        self.titles, self._legend = parts.html("nbl-titles"), parts.html("nbl-small")
         self.histogram, self.remarks = parts.html("nbl-histogram"), parts.html()
         self.code, self.new_cell = parts.html(), parts.NewCellButton()
         self.new_cell.button.on_click(self.handler(lambda _: self.new_cell.insert(self._code())))
-        self.drawn = parts.column(self.picture, self._legend, self.histogram, self.remarks)
+        self.drawn = parts.column(
+            parts.row(self.picture, self.titles, kind="nbl-sheet"), self._legend, self.histogram, self.remarks
+        )
         parts.show(self.drawn, when=False)
 
         self._use(adapter)
         for menu in (self.only_class, self.view):
-            menu.observe(self.handler(lambda _: self._is_filling or self._render(at_once=True)), "value")
-        self.tuned_view.observe(self.handler(lambda _: self._is_filling or self._switch_view()), "value")
+            self.on_change(menu, lambda: self._render(at_once=True))
+        self.on_change(self.tuned_view, self._switch_view)
         tools = parts.row(self.view, self.only_class, parts.row(self.new_draws, self.new_images))
         stage = parts.row(self.drawn, self.status.box, kind="nbl-stage")
         self.lay_out(
@@ -97,17 +95,16 @@ class Studio(Panel):
             (f"Image {row + 1}, step by step", row) for row in range(min(ORIGINALS, len(adapter.rows)))
         ]
         views = [(f"View {view + 1} of {adapter.view_count}", view) for view in range(adapter.view_count)]
-        self._is_filling = True
         for menu, options, index in (
             (self.only_class, [("All classes", -1), *classes], 0),
             (self.view, [("Grid", -1), *followed], 0),
             (self.tuned_view, views, adapter.view),
         ):
             if tuple(options) != tuple(menu.options):
-                menu.options = options
-                menu.index = index
+                with self.setting_controls():
+                    menu.options = options
+                    menu.index = index
             parts.show(menu, when=len(options) > 1)
-        self._is_filling = False
         about = f"{self._name.text} · {counted(len(adapter.rows), 'image')}"
         parts.write(self._title, markup.heading("Augmentation studio", about))
         self._warn_of_sharing()
@@ -229,31 +226,7 @@ class Studio(Panel):
         self.step_list.set(self._applied_steps, anew=True)
 
     def _warn_of_sharing(self) -> None:
-        """Says, before Apply, what else has this dataset's transform."""
-        adapter, name = self.adapter, self._name.text
-        inside = [adapter.dataset, *unwrapped(adapter.loader)[1]]
-        others = []
-        for variable, value in list(self.shell.user_ns.items()):
-            dataset, layers = unwrapped(value)
-            if dataset is adapter.dataset and not variable.startswith("_"):
-                is_part = any(value is each for each in inside)
-                if not is_part and not (isinstance(value, DataLoader) and layers[1:] == inside[1:]):
-                    others.append(variable)
-        rest = (
-            len(adapter.dataset) - len(set(adapter.rows.tolist()))
-            if len(adapter.rows) < len(adapter.dataset)
-            else 0
-        )
-        text = ""
-        if rest:
-            text = (
-                f"{name} uses a part of its dataset, which has one transform. Apply also augments the other "
-                f"{counted(rest, 'image')}, such as the validation half of a random_split"
-                + (f" (in {', '.join(others)})" if others else "")
-                + ". Give those a dataset of their own, as --val-fraction does."
-            )
-        elif others:
-            text = f"Apply also changes {', '.join(others)}, which has the same dataset."
+        text = sharing_warning(self.adapter, self._name.text, self.shell.user_ns)
         parts.write(self.shared, markup.note(text, colour=markup.WARNING) if text else "")
 
     def _tell(self, text: str, colour: str = markup.NEUTRAL, earlier: str = "") -> None:
@@ -263,16 +236,7 @@ class Studio(Panel):
     # Showing
 
     def _variable(self) -> str:
-        """Returns a name for the transform that takes nothing of the user's away."""
-        variables = self.shell.user_ns
-        ours = (
-            name
-            for name, value in list(variables.items())
-            if re.fullmatch(rf"{_VARIABLE}(_\d+)?", name)
-            and any(value is each for each in self._made[self.adapter.view])
-        )
-        numbered = (_VARIABLE if number == 1 else f"{_VARIABLE}_{number}" for number in count(1))
-        return next(ours, None) or next(name for name in numbered if name not in variables)
+        return variable_for_transform(self._made[self.adapter.view], self.shell.user_ns)
 
     def _code(self) -> str:
         transform, variable = self.adapter.composed(self.step_list.steps), self._variable()
@@ -288,13 +252,17 @@ class Studio(Panel):
         is_applied = steps == self._applied_steps and not has_problem
         self.apply.disabled = is_applied or has_problem or self._is_out_of_date or bool(self.status.error)
         self.reset.disabled = is_applied and self._applied_steps is self._first_steps
-        applied = "✓ Applied from the next pass"
-        applied += ", to every subset of the dataset" * (len(self.adapter.rows) < len(self.adapter.dataset))
-        state = "Out of date" if self._is_out_of_date else applied if is_applied else "Not applied"
-        parts.write(
-            self.state,
-            "" if self.reset.disabled and is_applied and not self._is_out_of_date else markup.muted(state),
-        )
+        if self._is_out_of_date:
+            state = "Out of date"
+        elif not is_applied:
+            state = "Not applied"
+        elif self._applied_steps is self._first_steps:
+            state = ""
+        else:
+            state = (
+                "✓ Applied from the next pass" + ", to every subset of the dataset" * self.adapter.is_partial
+            )
+        parts.write(self.state, markup.muted(state) if state else "")
         parts.write(self.code, parts.source_code(self._code()))
 
     def _render(self, at_once: bool = False) -> None:
@@ -308,7 +276,8 @@ class Studio(Panel):
     def _show(self, rendering: Rendering) -> None:
         self.rendering = rendering
         self.picture.value = rendering.jpeg
-        parts.write(self._legend, markup.legend(tiles.legend_of(rendering.tiles)))
+        parts.write(self.titles, rendering.sheet.titles())
+        parts.write(self._legend, rendering.sheet.legend())
         parts.write(self.histogram, rendering.histogram)
         rules = self._renderer.rules
         warnings = [
@@ -322,7 +291,7 @@ class Studio(Panel):
         self._show_rules()
         if self._needs_still:
             self._needs_still = False
-            png, about = tiles.png(rendering.sheet), "Each original beside its augmentations."
+            png, about = rendering.sheet.png(), "Each original beside its augmentations."
             steps = ", ".join(name_of(step.core) for step in self.step_list.steps if step.is_on)
             self.set_still(png, about, markup.join(markup.picture(png), markup.block(markup.code(steps))))
 
@@ -334,30 +303,6 @@ class Studio(Panel):
         if self.step_list.rules is not self._renderer.rules:
             self.step_list.follow(self._renderer.rules)
         self._show_state()
-
-
-class LoaderName:
-    """Tells what the expression after `%augment` stands for now. It never calls anything a second time."""
-
-    def __init__(self, text: str, loader: Any, variables: dict[str, Any]) -> None:
-        self.text, self._variables, self._first = text, variables, loader
-        nodes = list(ast.walk(ast.parse(text, mode="eval")))
-        names = {node.id for node in nodes if isinstance(node, ast.Name)}
-        self._first_values = {name: variables[name] for name in names if name in variables}
-        with suppress(Exception):  # It may name a function's local variable.
-            if all(isinstance(node, _LOOK_UPS) for node in nodes) and eval(text, variables) is loader:
-                self._first, self._first_values = None, {}
-
-    def value(self) -> Any:
-        if self._first is None:
-            try:
-                return eval(self.text, self._variables)
-            except Exception:
-                raise OptionError(f"There is no {self.text} any more. Run the cell that makes it.") from None
-        for name, first in self._first_values.items():
-            if self._variables.get(name) is not first:
-                raise OptionError(f"{name} has changed. Run this cell again.")
-        return self._first
 
 
 def _signature(transforms: list[Any]) -> list[str]:
