@@ -3,21 +3,19 @@
 import ast
 import re
 import traceback
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from nbloader.delivery.adapting import LoopUsage
 from nbloader.delivery.batches import is_image, parts_of, roles_in
 from nbloader.errors import NbloaderError
-from nbloader.loader.dataset import ImageDataset
 from nbloader.notebook.loops import frames, syntax
+from nbloader.notebook.loops.sites import BatchSite, sites_in
 from nbloader.notebook.loops.usage import DICT_METHODS, LoopBody
-from nbloader.notebook.loops.values import Names, value_of
+from nbloader.notebook.loops.values import value_of
 from nbloader.notebook.patching import is_plain
 
 _WRONG_COUNT = re.compile(r"(too many|not enough) values to unpack \(expected (\d+)")
@@ -34,36 +32,6 @@ _USUAL_NAMES = {
 Trail = list[tuple[FrameType, int]]
 
 
-@dataclass(frozen=True)
-class _Site:
-    """A place where a failing frame took a batch from a loader."""
-
-    loader: DataLoader
-    name: str
-    target: ast.expr
-    statement: ast.For | ast.Assign
-    frame: FrameType
-    line: int  # the one that failed
-    autowrap_is_on: bool
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        """The variables that the batch went into, in order, with their values."""
-        names = frames.names_in(self.frame)
-        nodes = [node for node in ast.walk(self.target) if isinstance(node, ast.Name)]
-        return {node.id: value_of(node, names) for node in nodes}
-
-    @property
-    def ours(self) -> ImageDataset | None:
-        """The dataset, where the loader is one that flags can change."""
-        dataset = getattr(self.loader, "dataset", None)
-        return dataset if hasattr(self.loader, "spec") and isinstance(dataset, ImageDataset) else None
-
-    @property
-    def second_field(self) -> str:
-        return "mask" if self.ours is not None and self.ours.index.masks is not None else "label"
-
-
 def hint_for(error: BaseException, autowrap_is_on: bool) -> str | None:
     """Returns the cause and the fix, where a cell failed on a batch that it took from a loader."""
     if isinstance(error, NbloaderError) or not isinstance(error, _WRONG_FORM):
@@ -72,7 +40,7 @@ def hint_for(error: BaseException, autowrap_is_on: bool) -> str | None:
     theirs = [(frame, line) for frame, line in trail if frames.package_of(frame) not in ("IPython", "torch")]
     cell = next((frame.f_globals for frame, _ in theirs if frame.f_code.co_name == "<module>"), {})
     for site in (
-        site for frame, line in reversed(theirs) for site in _sites(frame, line, cell, autowrap_is_on)
+        site for frame, line in reversed(theirs) for site in sites_in(frame, line, cell, autowrap_is_on)
     ):
         hint = _wrong_count(site, error, trail[-1][0]) or _wants_dict(site, error, theirs)
         if hint := hint or _wants_tensor(site, error, theirs):
@@ -80,36 +48,16 @@ def hint_for(error: BaseException, autowrap_is_on: bool) -> str | None:
     return None
 
 
-def _sites(frame: FrameType, line: int, cell: Names, autowrap_is_on: bool) -> Iterator[_Site]:
-    tree, names = syntax.parse(frames.source_of(frame)), frames.names_in(frame)
-    for node in reversed(tree.nodes):
-        if isinstance(node, ast.For) and syntax.spans(node, node, line):
-            target, source = node.target, node.iter
-        elif isinstance(node, ast.Assign) and node.lineno <= line and syntax.loads("next", [node.value]):
-            target, source = node.targets[0], node.value
-        else:
-            continue
-        for part in ast.walk(source):
-            value = value_of(part, names)
-            is_bar = any(each.__name__ == "tqdm" for each in type(value).__mro__)
-            loader = getattr(value, "iterable", None) if is_bar else value
-            if isinstance(loader, DataLoader):
-                # The fix is typed in a cell, so the cell's name for the loader is the one to use.
-                known = (name for name, held in cell.items() if held is loader and name[0] != "_")
-                own = "loader" if is_bar else ast.unparse(part)
-                name = own if cell.get(own) is loader else next(known, own)
-                yield _Site(loader, name, target, node, frame, line, autowrap_is_on)
-
-
-def _wrong_count(site: _Site, error: BaseException, raised_in: FrameType) -> str | None:
+def _wrong_count(site: BatchSite, error: BaseException, raised_in: FrameType) -> str | None:
     match = _WRONG_COUNT.match(str(error))
     if not (match and isinstance(error, ValueError) and raised_in is site.frame):
         return None
-    is_unpacking_batch = site.line == site.statement.lineno or any(
+    tree = syntax.parse(frames.source_of(site.frame))
+    is_unpacking_batch = (site.statement in tree.parent and site.line == site.statement.lineno) or any(
         isinstance(node, ast.Assign)
         and node.lineno == site.line
         and getattr(node.value, "id", "") in site.variables
-        for node in ast.walk(site.statement)
+        for node in tree.nodes
     )
     if not is_unpacking_batch or match[2] not in ("2", "3"):
         return None
@@ -122,11 +70,11 @@ def _wrong_count(site: _Site, error: BaseException, raised_in: FrameType) -> str
     return f"{cause} {_fix(site, ('image', site.second_field, 'key')[: int(match[2])], error)}"
 
 
-def _wants_dict(site: _Site, error: BaseException, trail: Trail) -> str | None:
+def _wants_dict(site: BatchSite, error: BaseException, trail: Trail) -> str | None:
     """Explains `batch["image"]`, `batch.items()` and `model(**batch)` on a batch that has no such keys."""
     frame, line = trail[-1]
     tree, names = syntax.parse(frames.source_of(frame)), frames.names_in(frame)
-    for batch in _whole_batches(site):
+    for batch in site.whole_batches:
         reads = [node for node in tree.nodes if isinstance(node, ast.Name) and value_of(node, names) is batch]
         users = [tree.parent[read] for read in reads]
         keys = list(dict.fromkeys(key for user in users if (key := _string_key(user))))
@@ -154,18 +102,6 @@ def _wants_dict(site: _Site, error: BaseException, trail: Trail) -> str | None:
     return None
 
 
-def _whole_batches(site: _Site) -> list[Any]:
-    """Returns the values of those variables that hold a whole batch, and not one part of it."""
-    target = _batch_target(site)
-    return [site.variables[target.id]] if isinstance(target, ast.Name) else []
-
-
-def _batch_target(site: _Site) -> ast.expr:
-    """Returns what the batch is assigned to, without the count that `enumerate` puts before it."""
-    is_counted = isinstance(site.statement, ast.For) and syntax.loads("enumerate", [site.statement.iter])
-    return site.target.elts[-1] if is_counted and isinstance(site.target, ast.Tuple) else site.target
-
-
 def _string_key(node: ast.AST) -> str | None:
     match node:
         case ast.Subscript(slice=ast.Constant(value=str() as key), ctx=ast.Load()):
@@ -173,7 +109,7 @@ def _string_key(node: ast.AST) -> str | None:
     return None
 
 
-def _field_named(key: str, site: _Site, batch: Any) -> str:
+def _field_named(key: str, site: BatchSite, batch: Any) -> str:
     """Returns the field that a dict's key most likely stands for, or nothing."""
     ours = site.ours
     if (
@@ -190,7 +126,7 @@ def _field_named(key: str, site: _Site, batch: Any) -> str:
     return site.second_field if field == "label" or field == site.second_field else field.replace("mask", "")
 
 
-def _wants_tensor(site: _Site, error: BaseException, trail: Trail) -> str | None:
+def _wants_tensor(site: BatchSite, error: BaseException, trail: Trail) -> str | None:
     """Explains a tensor's method, or a call, on a whole batch, on a list of images or on file names."""
     if isinstance(error, AttributeError):
         culprits = [error.obj] if hasattr(torch.Tensor, error.name or "") else []
@@ -198,7 +134,7 @@ def _wants_tensor(site: _Site, error: BaseException, trail: Trail) -> str | None
         culprits = [value for frame, line in trail for value in _values_on(frame, line)]
     else:
         return None
-    held = list(site.variables.values())
+    held = [*site.variables.values(), *site.whole_batches]
     parts = [part for value in held for part in (value, *parts_of(value).values())]
     for value in (part for part in parts if _is_among(part, culprits)):
         roles = list(roles_in(value).values())
@@ -221,8 +157,8 @@ def _is_target(value: Any) -> bool:
     return isinstance(value, Mapping) and "boxes" in value
 
 
-def _several_images(site: _Site, value: Any) -> str:
-    is_whole, ours = _is_among(value, _whole_batches(site)), site.ours
+def _several_images(site: BatchSite, value: Any) -> str:
+    is_whole, ours = _is_among(value, site.whole_batches), site.ours
     tensors = list(parts_of(value).values())
     is_stacked = is_image(tensors[0]) and tensors[0].ndim > 3
     if is_whole and (not isinstance(ours.fields, str) if ours is not None else is_stacked):
@@ -236,7 +172,7 @@ def _several_images(site: _Site, value: Any) -> str:
     )
 
 
-def _fix_for_file_names(site: _Site, error: BaseException, keys: Any, parts: list[Any]) -> str | None:
+def _fix_for_file_names(site: BatchSite, error: BaseException, keys: Any, parts: list[Any]) -> str | None:
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if not tensors:
         return None
@@ -257,7 +193,7 @@ def _fix_for_file_names(site: _Site, error: BaseException, keys: Any, parts: lis
     )
 
 
-def _uses_labels(site: _Site) -> bool:
+def _uses_labels(site: BatchSite) -> bool:
     """Tells whether the code takes the batch's last variable for labels, by its name or by its use."""
     *others, name = site.variables
     tree = syntax.parse(frames.source_of(site.frame))
@@ -286,7 +222,7 @@ def _is_among(value: Any, others: list[Any]) -> bool:
     return any(value is other for other in others)
 
 
-def _fix(site: _Site, wanted: Any, error: BaseException | None = None) -> str:
+def _fix(site: BatchSite, wanted: Any, error: BaseException | None = None) -> str:
     """Says how to get these fields. With the error, it also says where `%autowrap on` alone would do."""
     if isinstance(wanted, dict):
         fields = ",".join(f"{key}={field}" for key, field in wanted.items())
@@ -303,19 +239,19 @@ def _fix(site: _Site, wanted: Any, error: BaseException | None = None) -> str:
     return f"Run %autowrap on --fields {fields} and then this cell again, or use {wrapping}."
 
 
-def _is_adaptable(site: _Site, error: BaseException) -> bool:
+def _is_adaptable(site: BatchSite, error: BaseException) -> bool:
     """Tells whether the loop itself shows what it needs, so that no fields have to be named."""
     if (usage := _usage_at(site)) is None:
         return False
     return usage.unpacks if isinstance(error, ValueError) else _looks_up_attributes(usage)
 
 
-def _usage_at(site: _Site) -> LoopUsage | None:
+def _usage_at(site: BatchSite) -> LoopUsage | None:
     tree = syntax.parse(frames.source_of(site.frame))
     loop = next((loop for loop in syntax.loops_in(tree) if loop.node is site.statement), None)
     if loop is None:
         return None
-    return LoopBody(loop, tree, frames.names_in(site.frame)).usage_of(_batch_target(site), loop.body)
+    return LoopBody(loop, tree, frames.names_in(site.frame)).usage_of(site.batch_target, loop.body)
 
 
 def _looks_up_attributes(usage: LoopUsage) -> bool:

@@ -34,6 +34,13 @@ def hint(cell, loader, is_on=False):
         ("key,image", "for x in loader: model(x)", ["%autowrap on --fields image "]),
         ("key,image", "for x in loader:\n  if device: x.to(device)", ["--fields image "]),
         ("key,image", "x = next(iter(loader))\nx.shape", ["--fields image "]),
+        (
+            "key,image",
+            "it = iter(loader)\nfor _ in range(2):\n  x = next(it)\n  x.shape",
+            ["--fields image "],
+        ),
+        ("key,image", "for x in enumerate(loader): x[1].to(device)", ["is (key, image)", "--fields image "]),
+        ("image,label,key", "batch = next(iter(loader))\nx, y = batch", ["--fields image,label"]),
         ("image,label,key", "for x, y in loader: pass", ["more parts than the 2", ON]),
         ("image,label,key", "for batch in loader:\n  x, y = batch", ["--fields image,label"]),
         ("image,label,key", "for b in loader:\n  *x, y = b\n  y.to(device)", ["file names", "image,label"]),
@@ -80,6 +87,22 @@ def test_a_failure_on_the_batch_gets_its_fix(form, cell, fixes):
 )
 def test_other_failures_get_no_hint(cell):
     assert hint(cell, loader_of("image,label")) is None
+
+
+@pytest.mark.parametrize(
+    ("cells", "fix"),
+    [
+        (["batch = next(iter(loader))", "n = 1", "batch['image']"], "--fields image=image "),
+        (["it = iter(loader)", "batch = next(it)", "batch.items()"], "--fields image=image,label=label "),
+        (["for batch in loader: break", "batch.shape"], "--fields image "),
+        (["batch = next(iter(loader))", "x, y = 1, 2, 3"], None),
+        (["batch = next(iter(loader))", "batch = [1]", "batch['image']"], None),
+        (["batch = next(iter(loader))", "batch = [1]\nbatch['image']"], None),
+    ],
+)
+def test_a_batch_from_an_earlier_cell_gets_its_fix_unless_it_was_replaced(cells, fix):
+    said = hint_for(run_cells(*cells, loader=loader_of("image,label"), _ih=cells).error, False)
+    assert fix in said if fix else said is None
 
 
 def test_the_hint_names_the_loader_as_the_cell_does():
