@@ -26,6 +26,13 @@ _PART_OF_MESSAGE = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+#: What stands before and after a word that names an option. Only such a word starts a sentence in lower case.
+_AROUND_OPTION = (
+    (r"(\A|[a-z)\"]\. )", " [a-z]"),
+    (r"\b[Ll]eave ", " out"),
+    (r"\b[Gg]ive ", " (a|to) "),
+    (r"\bcombine with ", r"[,.]"),
+)
 _END_OF_VALUE = re.compile(r"(?<=[\w\"')\]}])(?=[,;:.)]?(?:\s|$))")
 _LONGEST_VALUE = 400
 _PLACEHOLDERS = re.compile(r"\((\w+), (\w+)\)")
@@ -34,8 +41,8 @@ _PLACEHOLDERS = re.compile(r"\((\w+), (\w+)\)")
 def with_flags(message: str, options: Iterable[Option] = ()) -> str:
     """Rewrites a message for a magic: `on_error="skip"` becomes `--on-error skip`.
 
-    It knows a loader's options and the given ones. A name without `=` is rewritten only if it has an
-    underscore, since words such as size and labels are plain English too.
+    It knows a loader's options and the given ones. Words such as size and labels are plain English too, so
+    a name without `=` or an underscore is rewritten only where the sentence treats it as an option.
     """
     known = OPTIONS | {option.name: option for option in options}
     pieces, done = [], 0
@@ -46,10 +53,14 @@ def with_flags(message: str, options: Iterable[Option] = ()) -> str:
             if match["equals"]:
                 text, length = _as_flag(option, message[done : done + _LONGEST_VALUE]) or (text, 0)
                 done += length
-            elif "_" in option.name:
+            elif "_" in option.name or _is_named_as_option(message[: match.start()], message[done:]):
                 text = option.flag
         pieces.append(text)
     return "".join(pieces) + message[done:]
+
+
+def _is_named_as_option(before: str, after: str) -> bool:
+    return any(re.search(start + r"\Z", before) and re.match(end, after) for start, end in _AROUND_OPTION)
 
 
 def _as_flag(option: Option, rest: str) -> tuple[str, int] | None:

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ class OptionKind:
     """The values that an option takes. A subclass gives `expects` and `convert`."""
 
     words: tuple[str, ...] = ()  # the fixed words that it takes, for menus and "did you mean"
+    pandas_advice: ClassVar[Mapping[str, str]] = {}  # what to give in place of "a Series" or "a DataFrame"
 
     @property
     def expects(self) -> str:
@@ -35,7 +36,9 @@ class OptionKind:
             return self.convert_word(value) if self._is_word(value) else self.convert(value)
         except (TypeError, ValueError):
             hint = did_you_mean(value, self.words) if isinstance(value, str) else ""
-            raise OptionError(f"{name} must be {self.expects}, not {value!r:.80}.{hint}") from None
+            given = _pandas_type(value) or f"{value!r:.80}"
+            hint = self.pandas_advice.get(given, hint)
+            raise OptionError(f"{name} must be {self.expects}, not {given}.{hint}") from None
 
     def convert_word(self, word: str) -> Any:
         return word
@@ -55,13 +58,18 @@ def is_data_frame(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
-class Choice(OptionKind):
-    """Takes one of its words, and nothing else."""
+def _pandas_type(value: object) -> str:
+    """Names a pandas object, whose repr runs over many lines, or returns nothing for any other."""
+    return f"a {type(value).__name__}" if type(value).__module__.partition(".")[0] == "pandas" else ""
 
 
 def same(first: Any, second: Any) -> bool:
     """Compares two options' values. A DataFrame, whose == compares cells, equals only itself."""
     return first is second or (not is_data_frame(first) and not is_data_frame(second) and first == second)
+
+
+class Choice(OptionKind):
+    """Takes one of its words, and nothing else."""
 
 
 class Switch(OptionKind):
@@ -125,6 +133,7 @@ class Function(OptionKind):
 
 class Labels(Folder):
     expects = "auto, folders, none, the path of a label file, a DataFrame, a dict or a function of the key"
+    pandas_advice: ClassVar = {"a Series": " Give series.to_dict(), with the keys as its index."}
 
     def convert(self, value: Any) -> Any:
         is_given_whole = callable(value) or is_data_frame(value) or isinstance(value, Mapping)
@@ -162,6 +171,7 @@ class Sampling(Text):
 
 class Exclusion(Folder):
     expects = "a glob, a list of keys, a check's report or a file that ends in .csv"
+    pandas_advice: ClassVar = {"a DataFrame": " Give its column of keys, as in df['key']."}
 
     def convert(self, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
@@ -179,6 +189,10 @@ def is_report(value: object) -> bool:
 
 class Relabelling(Folder):
     expects = "a dict from key to class name, or a CSV file with the columns key and new_label"
+    pandas_advice: ClassVar = {
+        **Labels.pandas_advice,
+        "a DataFrame": " Give dict(zip(df['key'], df['new_label'])).",
+    }
 
     def convert(self, value: Any) -> Any:
         return value if isinstance(value, Mapping) else super().convert(value)

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sized
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,19 @@ _NAME_OR_OBJECT = (
 )
 #: A longer list or dict is written as its variable where it has one, and a far longer one must have one.
 _SHORT, _LONGEST = 8, 1000
+_NONE: Mapping[str, str] = MappingProxyType({})
 
 
-def to_magic(spec: LoaderSpec, name: str = DEFAULT_NAME) -> str:
+def to_magic(spec: LoaderSpec, name: str = DEFAULT_NAME, expressions: Mapping[str, str] = _NONE) -> str:
+    """Returns the magic line. `expressions` has the Python for options whose objects no variable holds."""
     source, options = _public_parts(spec)
     first = source if isinstance(source, str) else source[0]
     words = ["%load_s3_dataset" if first.startswith("s3://") else "%load_dataset", source_words(source)]
-    words += [_flag_for(OPTIONS[option], value) for option, value in options.items()]
+    for option, value in options.items():
+        code = expressions.get(option)
+        words.append(
+            f"{OPTIONS[option].flag} {_in_braces(code)}" if code else _flag_for(OPTIONS[option], value)
+        )
     return " ".join(words if name == DEFAULT_NAME else [*words, "--name", name])
 
 
@@ -59,9 +66,14 @@ def holds_sources(word: str, namespace: Namespace) -> bool:
     return bool(is_list and value) and not os.path.exists(word)
 
 
-def to_code(spec: LoaderSpec, split_of_many: str | None = None) -> str:
+def to_code(
+    spec: LoaderSpec, split_of_many: str | None = None, expressions: Mapping[str, str] = _NONE
+) -> str:
+    """Returns the call of `load`, or of `load_splits` for one split of many."""
     source, options = _public_parts(spec)
-    keywords = [f"{option}={_code_for(option, value)}" for option, value in options.items()]
+    keywords = [
+        f"{option}={expressions.get(option) or _code_for(option, value)}" for option, value in options.items()
+    ]
     arguments = ", ".join([_code_for("source", source), *keywords])
     if split_of_many:
         return f'nbloader.load_splits({arguments})["{split_of_many}"]'
@@ -190,7 +202,12 @@ def _expansion(name: str, value: Any) -> str:
     code = _code_for(name, value)
     if code.isidentifier():
         return f"${code}"
-    return code if isinstance(value, Mapping) and value and code.startswith("{") else f"{{ {code} }}"
+    return code if isinstance(value, Mapping) and value and code.startswith("{") else _in_braces(code)
+
+
+def _in_braces(code: str) -> str:
+    # A doubled brace would be read as a plain one.
+    return f"{{ {code} }}" if code.startswith("{") else f"{{{code}}}"
 
 
 def _spellings(option: Option, value: Any) -> Iterator[str]:
@@ -249,6 +266,10 @@ def _variable_for(value: Any) -> str | None:
         if type(held) is dict and name != "Out":  # a transform for each split, as tutorials have them
             for key in (key for key, item in held.items() if item is value and isinstance(key, str)):
                 return f"{name}[{key!r}]"
+    for name, held in variables.items():  # one of a list of views, of which the studio has tuned another
+        if type(held) in (list, tuple) and len(held) <= _SHORT and callable(value):
+            for place in (place for place, item in enumerate(held) if item is value):
+                return f"{name}[{place}]"
     return None
 
 

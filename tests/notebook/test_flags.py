@@ -162,6 +162,19 @@ def test_a_variable_gives_way_to_a_file_but_not_to_the_newest_preset(tmp_path, m
         ),
         ("as in mask_values={0: 0, 1: 1}, or so", "as in --mask-values {0: 0, 1: 1}, or so"),
         ("A key's batch_size and a file's size", "A key's --batch-size and a file's size"),
+        (
+            "folds and val_fraction both hold out a split.",
+            "--folds and --val-fraction both hold out a split.",
+        ),
+        (
+            "It does not combine with transform. Leave transform out, or give views a number.",
+            "It does not combine with --transform. Leave --transform out, or give --views a number.",
+        ),
+        (
+            "It is so. size has no effect on the size of masks.",
+            "It is so. --size has no effect on the size of masks.",
+        ),
+        ("Leave out the masks. Give labels for them.", None),
         ("split=train/1.jpg, s3://b/size=3 and a/batch_size.csv", None),
         ("The column 'val_fraction' is in DataLoader(dataset, batch_size=32).", None),
         ("It failed:\n    resize(image, size=3), batch_size", None),

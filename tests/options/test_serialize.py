@@ -195,3 +195,26 @@ def test_no_secret_is_written_down(spell):
     line = spell(LoaderSpec(url, endpoint="http://me:hush@127.0.0.1:9000"))
     assert "hush" not in line
     assert "http://127.0.0.1:9000" in line
+
+
+def test_one_of_a_list_of_views_is_spelt_by_its_place(monkeypatch):
+    views = [v2.CenterCrop(8), v2.CenterCrop(4)]
+    monkeypatch.setattr(sys.modules["__main__"], "crops", views, raising=False)
+    spec = LoaderSpec("pets", views=[views[1], "simclr"])
+    assert to_magic(spec) == '%load_dataset pets --views {[crops[1], "simclr"]}'
+    assert from_magic(to_magic(spec), {"crops": views}) == spec
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"labels": pd.Series(range(99))}, "not a Series. Give series.to_dict()"),
+        ({"relabel": pd.Series(range(99))}, "not a Series. Give series.to_dict()"),
+        ({"exclude": pd.DataFrame({"key": ["a"]})}, "not a DataFrame. Give its column of keys"),
+        ({"size": pd.DataFrame({"key": ["a"]})}, "not a DataFrame."),
+    ],
+)
+def test_a_pandas_object_of_the_wrong_kind_is_named_and_not_printed(options, message):
+    with pytest.raises(NbloaderError) as raised:
+        LoaderSpec("pets", **options)
+    assert message in str(raised.value) and "\n" not in str(raised.value)

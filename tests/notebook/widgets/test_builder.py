@@ -321,3 +321,19 @@ def test_names_stay_plain_text(shell, tmp_path):
 def test_browsing_can_start_in_the_notebooks_folder(shell, pets, monkeypatch):
     monkeypatch.chdir(pets)
     assert names_in(open_builder(shell, None, {}, "loader", in_s3=False).browser) == ["bird/", "cat/", "dog/"]
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+def test_the_lines_keep_a_typed_expression_that_no_variable_holds(shell, pets):
+    shell.run_cell("%load_ext nbloader\nimport pandas as pd\nfrom torchvision.transforms import v2")
+    builder = open_builder(shell, str(pets), {}, "loader")
+    table = 'pd.DataFrame({"key": ["cat/0000.jpg", "dog/0000.jpg"], "label": ["a", "b"]})'
+    enter(builder, transform="v2.CenterCrop(8)", labels=f"{{{table}}}")
+    lines = [each.get_text() for each in BeautifulSoup(builder.lines.value, "html.parser")("pre")]
+    assert lines[0] == f"%load_dataset {pets} --labels {{{table}}} --transform {{v2.CenterCrop(8)}}"
+    for line in lines:
+        shell.user_ns.pop("loader", None)
+        shell.run_cell(line).raise_error()
+        dataset = shell.user_ns["loader"].dataset
+        assert dataset.classes == ["a", "b"] and dataset[0][0].shape == (3, 8, 8)
+    shell.run_cell("%unload_ext nbloader")

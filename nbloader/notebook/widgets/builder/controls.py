@@ -1,7 +1,7 @@
 """A control for each option of a loader. Its kind chooses the control, so a new option needs no code here."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 
@@ -14,6 +14,14 @@ from nbloader.options.spec import OPTIONS, Option
 
 #: Text that starts with one of these is read as a word of a magic's line. Other text is taken as it is.
 QUOTES_AND_EXPANSIONS = ('"', "'", "$", "{")
+
+
+class Entries(NamedTuple):
+    """Holds what the controls say, each by its option's name."""
+
+    options: dict[str, Any]
+    bare_words: dict[str, str]  # variables that may yet turn out to name a file or a column
+    expressions: dict[str, str]  # the Python that was typed, where no variable holds its result
 
 
 class Control:
@@ -87,17 +95,18 @@ class Controls:
         self.box = parts.column(parts.row(first, *common, kind="nbl-fields nbl-common"), self.more)
         self.mark(())
 
-    def read(self, namespace: Namespace) -> tuple[dict[str, Any], dict[str, str]]:
-        """Returns every option's value, and the bare words among them, as `flags.parse` does."""
-        options, bare_words = {}, {}
+    def read(self, namespace: Namespace) -> Entries:
+        options, bare_words, expressions = entries = Entries({}, {}, {})
         for name, control in self.by_name.items():
             self.unreadable = name
             word = control.word(namespace)
             options[name] = control.value(word, namespace)
             if word and flags.is_bare(control.option, word, namespace):
                 bare_words[name] = word.value
+            elif word and word.typed and not _has_spelling(control.option, options[name]):
+                expressions[name] = word.value if word.is_text else _python_in(word.typed)
         self.unreadable = None
-        return options, bare_words
+        return entries
 
     def mark(self, faulty: Collection[str]) -> None:
         """Marks the controls that are at fault, and says in the titles what the folded part holds."""
@@ -125,6 +134,19 @@ def text_for(option: Option, value: Any) -> str:
     text = to_text(option, value)
     is_plain = text and text == text.strip() and not text.startswith(QUOTES_AND_EXPANSIONS)
     return text if text and is_plain else to_word(option, value)
+
+
+def _has_spelling(option: Option, value: Any) -> bool:
+    try:
+        to_word(option, value)
+    except OptionError:
+        return False
+    return True
+
+
+def _python_in(expansion: str) -> str:
+    """Returns the expression of a word such as `{pd.read_csv(path)}` or `$config.transform`."""
+    return expansion.strip("\"'").removeprefix("$").removeprefix("{").removesuffix("}").strip()
 
 
 def _title(name: str, controls: list[Control], faulty: Collection[str]) -> str:

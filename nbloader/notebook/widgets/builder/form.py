@@ -94,8 +94,8 @@ class Builder(Panel):
             reading = "source"
             source = self._source() if self._has_source else _NO_SOURCE_YET
             reading = ""
-            options, bare_words = self.controls.read(namespace)
-            return PreflightRequest(LoaderSpec.of(source, options), name, bare_words)
+            options, bare_words, expressions = self.controls.read(namespace)
+            return PreflightRequest(LoaderSpec.of(source, options), name, bare_words, expressions)
         except Exception:
             faulty = reading or self.controls.unreadable
             self._mark([faulty] if faulty else self._entered)
@@ -171,10 +171,8 @@ class Builder(Panel):
         self.runner.abandon()
         self.status.clear()
         self.outcome.value = ""
-        request, preflight = (
-            replace(self._read(), is_build=is_build, lists_again=lists_again),
-            self._preflight,
-        )
+        request = replace(self._read(), is_build=is_build, lists_again=lists_again)
+        preflight = self._preflight  # A new source replaces it while the job runs.
         self._mark(())
         self._write_lines(request, request.spec)
         if self._has_source:
@@ -211,7 +209,7 @@ class Builder(Panel):
         """Shows and returns the magic line and the Python that build the same loaders."""
         self.lines.remove_class("nbl-stale")
         try:
-            name, magic, call = request.name, _magic_line(request), to_code(spec)
+            name, magic, call = request.name, _magic_line(request), to_code(spec, None, request.expressions)
         except OptionError as error:  # the loader can be built all the same
             parts.write(self.lines, markup.note(str(error), colour=markup.WARNING))
             return []
@@ -226,7 +224,8 @@ def _magic_line(request: PreflightRequest) -> str:
     """Returns the line with bare words as they were typed, since the magic settles them in the same way."""
     words = {OPTIONS[option]: word for option, word in request.bare_words.items()}
     rest = request.spec.replace(**{option.name: option.default for option in words})
-    return " ".join([to_magic(rest, request.name), *(f"{each.flag} {word}" for each, word in words.items())])
+    line = to_magic(rest, request.name, request.expressions)
+    return " ".join([line, *(f"{each.flag} {word}" for each, word in words.items())])
 
 
 def _source_in(text: str, namespace: Namespace) -> Any:

@@ -38,6 +38,7 @@ class PreflightRequest:
     spec: LoaderSpec
     name: str
     bare_words: Mapping[str, str]
+    expressions: Mapping[str, str]
     is_build: bool = False  # whether loaders are to be made, from the data as it is now
     lists_again: bool = False  # whether even a saved listing is too old
 

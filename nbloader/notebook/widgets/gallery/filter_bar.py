@@ -16,8 +16,8 @@ from nbloader.notebook.widgets.gallery.samples import (
     IS_CLASS,
     IS_NOT_CLASS,
     KEY,
-    SampleFilter,
     GallerySamples,
+    SampleFilter,
 )
 
 _MARK_TESTS: dict[str, Callable[[Mark], bool]] = {

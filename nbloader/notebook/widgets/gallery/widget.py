@@ -17,8 +17,8 @@ from nbloader.notebook.widgets.gallery.marks import NO_MARK, Mark, MarkChange, M
 from nbloader.notebook.widgets.gallery.samples import (
     KEY,
     FilteredSamples,
-    SampleFilter,
     GallerySamples,
+    SampleFilter,
     splits_of,
 )
 from nbloader.notebook.widgets.gallery.thumbnails import Thumbnail, ThumbnailCache
