@@ -15,6 +15,8 @@ from nbloader.formatting import counted
 
 _UNCHANGED = 'mode="unchanged"'
 _MOST_DARK_BITS = 14
+#: What GIS tools store for a pixel with no data. They also take the ends of a float's range.
+_NO_DATA, _FAR = (-9999, -32767, -32768), 1e30
 _PLAIN_PNG_TYPES = (0, 2, 3)  # grey, RGB and palette, which have no alpha band
 
 
@@ -29,8 +31,10 @@ class DepthFinding(NamedTuple):
 class _FileDepth(NamedTuple):
     name: str
     about: StoredFormat
-    low: float  # of the finite values in the bands that are loaded
+    low: float  # of the finite values in the bands that are loaded, without `no_data`
     high: float
+    no_data: float | None  # the value that seems to mark missing pixels
+    is_finite: bool
     refusal: str  # why the options do not load it, or ""
     drops_bands: bool  # whether it holds more than grey or RGB and alpha
 
@@ -57,12 +61,19 @@ class DepthSurvey:
             return True
         pixels, is_whole = stored.array(), self._options.mode == "unchanged"
         loaded = pixels if is_whole else pixels[:, :, : 3 if pixels.shape[2] > 2 else 1]
+        is_finite = True
         if loaded.dtype.kind == "f":
-            loaded = loaded[np.isfinite(loaded)]
+            finite = np.isfinite(loaded)
+            # A value_range clips infinity.
+            is_finite = bool(finite.all() or (self._options.value_range and not np.isnan(loaded).any()))
+            loaded = loaded[finite]
+        loaded, no_data = _without_no_data(loaded)
         low, high = (float(loaded.min()), float(loaded.max())) if loaded.size else (0.0, 0.0)
         refusal = "" if is_whole else self._refusal(image, stored)
         drops_bands = not is_whole and not refusal and _has_extra_bands(stored, pixels)
-        self._files.append(_FileDepth(name or image.name, stored.about, low, high, refusal, drops_bands))
+        self._files.append(
+            _FileDepth(name or image.name, stored.about, low, high, no_data, is_finite, refusal, drops_bands)
+        )
         return True
 
     def _refusal(self, image: EncodedImage, stored: StoredImage) -> str:
@@ -82,8 +93,18 @@ class DepthSurvey:
         """Whether the float and 32-bit TIFFs hold levels of 0 to 255, and so load as 8-bit images do."""
         if self._options.mode == "unchanged" or self._options.value_range is not None:
             return False
-        low, high = _span([file for file in self._files if modes.is_wide_tiff(file.about)])
-        return low >= 0 and 1 < high <= 255
+        tiffs = [file for file in self._files if modes.is_wide_tiff(file.about)]
+        low, high = _span(tiffs)
+        return low >= 0 and 1 < high <= 255 and all(file.no_data is None for file in tiffs)
+
+    def on_not_finite(self) -> list[DepthFinding]:
+        """Warns of NaN and infinity. It is apart from `findings`, since the check has its own for those."""
+        as_levels = self.eight_bit_tiffs
+        files = [file for file in self._files if not (file.is_finite or file.refusal)]
+        names = sorted(file.name for file in files if not (as_levels and modes.is_wide_tiff(file.about)))
+        fix = "Start the transform with torch.nan_to_num, or leave out the files that the check finds."
+        text = "holds NaN or infinity, which loads as it is and makes the loss NaN."
+        return [DepthFinding(f"{names[0]} {text} {fix}", names)] if names else []
 
     def findings(self) -> list[DepthFinding]:
         files = sorted(self._files, key=lambda file: file.name)
@@ -96,8 +117,9 @@ class DepthSurvey:
         found += self._on_bands(files)
         if self._options.value_range is not None:
             found += self._on_value_range(files, *self._options.value_range)
-        elif self._options.mode != "unchanged":
-            found += self._on_values(files)
+        else:
+            found += self._on_no_data(files)
+            found += self._on_values(files) if self._options.mode != "unchanged" else []
         return found
 
     def _on_bands(self, files: list[_FileDepth]) -> Iterator[DepthFinding]:
@@ -128,6 +150,14 @@ class DepthSurvey:
             )
             yield DepthFinding(text, _names(files))
 
+    def _on_no_data(self, files: list[_FileDepth]) -> Iterator[DepthFinding]:
+        if marked := [file for file in files if file.no_data is not None]:
+            text = (
+                f"{marked[0].name} holds {number(marked[0].no_data or 0)}, which usually marks a pixel with "
+                f"no data, and loads as it is. {_range_for(files)} clips it, and keeps the other values."
+            )
+            yield DepthFinding(text, _names(marked))
+
     def _on_values(self, files: list[_FileDepth]) -> Iterator[DepthFinding]:
         if sixteen := [file for file in files if file.about.dtype == np.uint16]:
             top = int(_span(sixteen)[1])
@@ -156,8 +186,8 @@ class DepthSurvey:
         if low < 0 or high > 1:
             text = (
                 f"The sampled images hold values from {_between(deep)}, which load as they are, though "
-                f"normalisation and most steps expect 0 to 1. Pass value_range=({math.floor(low)}, "
-                f"{math.ceil(high) + (low == high)}) to map them there, or {_UNCHANGED} to keep them."
+                f"normalisation and most steps expect 0 to 1. Pass {_range_for(deep)} to map them there, "
+                f"or {_UNCHANGED} to keep them."
             )
             yield DepthFinding(text, _names(deep))
 
@@ -180,6 +210,22 @@ def _has_extra_bands(stored: StoredImage, pixels: np.ndarray) -> bool:
         return True
     # Writers call any fourth band alpha. True alpha is mostly clear or opaque.
     return bool(((last == 0) | (last == last.max())).mean() < 0.5)
+
+
+def _without_no_data(values: np.ndarray) -> tuple[np.ndarray, float | None]:
+    """Sets apart a usual mark for missing pixels, where it lies far from all the other values."""
+    if values.dtype.kind in "if" and values.size:
+        for end in float(values.min()), float(values.max()):
+            if end in _NO_DATA or abs(end) > _FAR:
+                rest = values[values != end]
+                if not rest.size or np.abs(rest.astype(float) - end).min() > abs(end) / 2:
+                    return rest, end
+    return values, None
+
+
+def _range_for(files: list[_FileDepth]) -> str:
+    low, high = _span(files)
+    return f"value_range=({math.floor(low)}, {math.ceil(high) + (low == high)})"
 
 
 def _span(files: list[_FileDepth]) -> tuple[float, float]:

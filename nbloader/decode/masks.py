@@ -92,7 +92,7 @@ class EncodedMask:
         if self._kept is not None:
             return self._kept
         stored = self.read_stored()
-        pixels = np.ascontiguousarray(self._turned(self._indices(stored), stored.orientation, image))
+        pixels = np.ascontiguousarray(self._turned(self.indices(stored), stored.orientation, image))
         if self.keep:
             self._kept, self.nbytes = pixels, len(self.data) + pixels.nbytes
         return pixels
@@ -123,7 +123,8 @@ class EncodedMask:
             f"its mask {sizes}",
         )
 
-    def _indices(self, stored: StoredMask) -> np.ndarray:
+    def indices(self, stored: StoredMask) -> np.ndarray:
+        """Returns the class indices of a file's pixels, not yet turned upright."""
         pixels, values = stored.pixels, self._values
         if isinstance(values, ValueTable):
             return self._looked_up(stored, values)

@@ -12,6 +12,7 @@ from nbloader.export.destination import FAILURES, JobDestination
 from nbloader.export.receipts import OutputSchema, TaskReceipt
 from nbloader.export.values import BOXES, CLASS
 from nbloader.formatting import counted
+from nbloader.reports.labelling import mask_classes
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.index import UNLABELLED, Index
 from nbloader.sources.labelled import BACKGROUND
@@ -33,7 +34,7 @@ def finish(
     destination.require_arrived(shards)
 
     done = [each for each in done if len(each[1])]
-    classes = _classes(done, schema.kinds.get("label"), source)
+    classes = _classes(done, schema, source)
     index = []
     for number, (split, table) in enumerate(_index_files(_renumbered(done, classes))):
         data = table.encoded()
@@ -52,8 +53,9 @@ def finish(
     return manifest, failures
 
 
-def _classes(done: FinishedTasks, kind: str | None, source: Index) -> list[str]:
+def _classes(done: FinishedTasks, schema: OutputSchema, source: Index) -> list[str]:
     """Returns the source's classes, unless the function gave only names, and new ones among them."""
+    kind, has_masks = schema.kinds.get("label"), "mask" in schema.kinds
     is_vector = isinstance(source.labels, np.ndarray) and source.labels.ndim > 1
     if kind not in (CLASS, BOXES):
         widths = {np.shape(table.labels)[1:] for _, table in done}  # type: ignore[arg-type]
@@ -66,7 +68,7 @@ def _classes(done: FinishedTasks, kind: str | None, source: Index) -> list[str]:
     if largest < 0 and names.difference(inherited):
         return sorted(names)
     if largest < 0 and not names and kind == CLASS:
-        return list(source.masks.classes) if source.masks else []
+        return list(mask_classes(source)) if has_masks or source.masks else []
     classes = inherited or [BACKGROUND] * (kind == BOXES)
     taken = set(classes)  # a class folder may be named with a number
     classes += [str(n) + "'" * (str(n) in taken) for n in range(len(classes), largest + 1)]

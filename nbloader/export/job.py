@@ -149,14 +149,10 @@ def _record(indexes: list[Index], context: JobContext, spec: LoaderSpec, length:
     options["on_error"] = spec.on_error
     # These enter only when given, so that a job from before they existed is still the same job.
     for name, value in spec.given().items():
-        if name in _DECODING_OPTIONS:
-            options[name] = (
-                function_fingerprint(value)
-                if callable(value)
-                else value
-                if isinstance(value, str)
-                else repr(value)
-            )
+        if name in _DECODING_OPTIONS and callable(value):
+            options[name] = function_fingerprint(value)
+        elif name in _DECODING_OPTIONS:
+            options[name] = value if isinstance(value, str) else repr(value)
     return JobRecord(source_fingerprint(indexes), function_fingerprint(context.function), options, length)
 
 

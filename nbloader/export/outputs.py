@@ -69,7 +69,13 @@ class SourceSample:
         values |= {"image": self.file.upright(), "key": self.key, "label": self.label()}
         if isinstance(values["label"], dict) and "masks" in values["label"]:
             values.pop(OUTLINES, None)
-        return values | {"mask": self.mask()} if self.has_mask else values
+        if self.has_mask:
+            values["mask"] = self.mask()
+        elif isinstance(mask := values.get("mask"), torch.Tensor) and size_of(mask) == self.file.size:
+            from torchvision import tv_tensors
+
+            values["mask"] = tv_tensors.Mask(mask)  # v2 transforms would leave a plain tensor behind.
+        return values
 
     def label(self) -> Any:
         labels = self.pipeline.index.labels

@@ -12,7 +12,7 @@ from nbloader.reports import tiles
 from nbloader.reports.fonts import can_draw
 from nbloader.reports.tiles import Tile
 from nbloader.sources.files import IMAGE_SUFFIXES
-from nbloader.sources.index import UNLABELLED
+from nbloader.sources.index import UNLABELLED, Index
 
 _MOST_NUMBERS = 3
 _LEAST_SHARE = 0.05  # of a soft label: label smoothing gives every class a little
@@ -35,12 +35,7 @@ class LegibleNames(Sequence[str]):
     @classmethod
     def of(cls, dataset: Any) -> "LegibleNames":
         """Returns the names of an ImageDataset, whose masks may have other classes than its labels."""
-        masks, labels = dataset.index.masks, dataset.index.labels
-        if masks is not None:
-            return cls(dataset.classes, masks.classes)
-        # A written data set with no labels keeps the names of its stored masks' classes.
-        has_labels = not isinstance(labels, np.ndarray) or bool((labels != UNLABELLED).any())
-        return cls(dataset.classes, () if has_labels else dataset.classes)
+        return cls(dataset.classes, mask_classes(dataset.index))
 
     def __len__(self) -> int:
         return len(self._classes)
@@ -61,6 +56,14 @@ class LegibleNames(Sequence[str]):
                 places = [(first + step) % count for step in range(count)]
                 self._places[label] = next((place for place in places if place not in taken), places[0])
             return tiles.COLOURS[self._places[label]]
+
+
+def mask_classes(index: Index) -> Sequence[str]:
+    """Returns the names of the masks' indices. In a written data set with no labels, they are its classes."""
+    if index.masks is not None:
+        return index.masks.classes
+    has_labels = not isinstance(index.labels, np.ndarray) or bool((index.labels != UNLABELLED).any())
+    return () if has_labels else index.classes
 
 
 def labelled_tile(

@@ -11,6 +11,7 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.boxes import Boxes
+from nbloader.sources.columns import parse_numbers
 from nbloader.sources.labelling.entries import Entries
 from nbloader.sources.labelling.label_file import expecting
 from nbloader.sources.labelling.values import class_id
@@ -25,21 +26,12 @@ _CORNER_NAMES = (
 )
 #: The likeliest comes first, and names come before numbers.
 _CLASS_NAMES = (
-    *(
-        "classname",
-        "labelname",
-        "categoryname",
-        "class",
-        "label",
-        "category",
-        "categories",
-        "labels",
-        "classes",
-    ),
-    *("type", "name", "classid", "labelid", "categoryid", "target"),
+    *("classname", "labelname", "categoryname", "class", "label", "category", "categories", "labels"),
+    *("classes", "type", "name", "classid", "labelid", "categoryid", "target"),
 )
 _BOX_NAMES = ("bbox", "bboxes", "boxes", "box")
 _LONE_CLASS = "object"
+_POINT_FOR_THOUSANDS = re.compile(r"[1-9]\.[0-9]{3}")
 
 
 class _TableBox(NamedTuple):
@@ -125,17 +117,34 @@ def _from_corners(entries: Entries, columns: Columns, notes: list[Note]) -> Iter
         notes.append(Note(text, warning=True))
     else:
         notes.append(Note(f"Took {class_name!r:.80} as the class of each box."))
-    for row, cells in enumerate(zip(*(columns[name] for name in corner_names), strict=True)):
-        texts = [_text(cell) for cell in cells]
-        if not any(texts):  # The row only lists an image that has no boxes.
-            continue
-        with expecting(entries.place(row), f"a class, and a number for each of {', '.join(corner_names)}"):
-            corners = tuple(
-                float(text.replace(",", ".") if entries.decimal_comma else text) for text in texts
+    for row, corners in _corners(entries, columns, corner_names):
+        if not (label := _text(columns[class_name][row]) if class_name else _LONE_CLASS):
+            raise SourceError(
+                f"{entries.place(row)} has a box, but nothing in {class_name!r:.80}. Give it a class, or "
+                "delete the row if it is no box."
             )
-            if not (label := _text(columns[class_name][row]) if class_name else _LONE_CLASS):
-                raise KeyError("a class")
         yield _TableBox(row, corners, label)
+
+
+def _corners(entries: Entries, columns: Columns, names: list[str]) -> Iterator[tuple[int, tuple[float, ...]]]:
+    """Yields each row that has corners. One with none only lists an image that has no boxes."""
+    rows = [tuple(map(_text, cells)) for cells in zip(*(columns[name] for name in names), strict=True)]
+    texts = list({text for cells in rows for text in cells})
+    numbers = dict(zip(texts, parse_numbers(texts, entries.decimal_comma).tolist(), strict=True))
+    # Among whole pixels, a German spreadsheet's 1.200 is not a little over one.
+    with_point = [text for text in texts if "." in text]
+    if entries.decimal_comma and all(map(_POINT_FOR_THOUSANDS.fullmatch, with_point)):
+        numbers |= dict.fromkeys(with_point, math.nan)
+    for row, cells in enumerate(rows):
+        if not any(cells):
+            continue
+        for name, text in zip(names, cells, strict=True):
+            if not math.isfinite(numbers[text]):
+                raise SourceError(
+                    f"{entries.place(row)} has {repr(text) if text else 'nothing':.80} in {name!r:.80}. "
+                    "Write each corner as in 1234.5, with no separator for thousands."
+                )
+        yield row, tuple(numbers[text] for text in cells)
 
 
 def _only_text_column(columns: Columns, names: list[str], entries: Entries) -> str | None:

@@ -3,19 +3,17 @@
 import os
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from nbloader.errors import SourceError, TransformError, did_you_mean
-from nbloader.formatting import counted
+from nbloader.decode.image import DecodeOptions, EncodedImage
+from nbloader.errors import DecodeError, SourceError, TransformError, did_you_mean
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources import sidecars
-from nbloader.sources.depth_notes import spread
 from nbloader.sources.files import Files
 from nbloader.sources.formats import ground_truth
 from nbloader.sources.index import UNLABELLED, Index, Splits
@@ -24,20 +22,16 @@ from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
 from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.mask_hints import is_mask_folder, unnamed_masks
 from nbloader.sources.mask_values import choose_values
 from nbloader.sources.notes import Note, left_out, some_of
+from nbloader.sources.probing import read_sample
 from nbloader.sources.sidecars import SidecarFolder, stem_of
 from nbloader.storage.listing import Listing
 from nbloader.storage.locations import normalize_source, scheme_of
 from nbloader.storage.opening import open_file, open_store
 
 _MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".json")
-_MASK_FOLDER = re.compile(
-    r"(^|[\W\d_])(masks?|labels?|annotations?|annot|gt|gtfine|ground[\W_]?truths?|segs?|trimaps?)($|[\W\d_])"
-    r"|segmentation|masks$",
-    re.IGNORECASE,
-)
-_MASK_ENDING = re.compile(r"[-_ .](mask|seg|segmentation|gt|label|annotation)s?\.\w+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +43,12 @@ class MaskPairs:
     folder: SidecarFolder | None = None  # where the masks lie
     rows: Mapping[str, int] = field(default_factory=dict)  # the mask's row in that folder, by image key
     missing: tuple[str, ...] = ()  # the images that have been left out for having no mask
+    unused: tuple[str, ...] = ()  # other kinds of annotation, such as those in SegmentationObject/
 
     def attach(self, found: Splits) -> Splits:
         """Gives each split its masks, and leaves out the images that have none."""
         if self.folder is None:
-            may_hold_masks = _is_by_folders(self.spec) and self.spec.labels != "folders"
+            may_hold_masks = is_by_folders(self.spec) and self.spec.labels != "folders"
             return noted(found, unnamed_masks(self.files, self.spec)) if may_hold_masks else found
 
         store, listing, missing = self.folder.files.store, self.folder.files.listing, list(self.missing)
@@ -80,6 +75,7 @@ class MaskPairs:
         values, about_values = choose_values(store, sample, self.spec, classes)
         notes += [*sidecars.about_folder(self.files, self.folder, "masks"), *about_values]
         notes += left_out("image", "without a mask", missing)
+        notes += left_out("file", "in other folders of masks", self.unused, warning=False)
         return {
             split: replace(
                 self._named(index, classes),
@@ -91,7 +87,7 @@ class MaskPairs:
 
     def _with_listed_splits(self, found: Splits) -> tuple[Splits, list[Note]]:
         """Splits a source that is laid out as VOC is, by the lists in ImageSets/Segmentation."""
-        if self.folder is None or list(found) != [None] or not _is_by_folders(self.spec):
+        if self.folder is None or list(found) != [None] or not is_by_folders(self.spec):
             return found, []
         whole = found[None]
         rows = [self.rows[key] for key in whole.objects.keys]
@@ -108,11 +104,10 @@ class MaskPairs:
 
     def _named(self, index: Index, classes: tuple[str, ...]) -> Index:
         """Gives the index the masks' class names, unless its labels have classes that are wanted."""
-        fields = self.spec.fields or ()
-        names = fields.values() if isinstance(fields, Mapping) else fields
+        names = named_fields(self.spec)
         # Folders such as frames/, or a city's name, are no classes that anyone asked for.
-        is_unasked = _is_by_folders(self.spec) and self.spec.labels != "folders" and "label" not in names
-        has_none = not index.classes and _is_by_folders(self.spec)
+        is_unasked = is_by_folders(self.spec) and self.spec.labels != "folders" and "label" not in names
+        has_none = not index.classes and is_by_folders(self.spec)
         if has_none or (is_unasked and (classes or _is_lone_folder(index, self.spec))):
             return replace(index, labels=np.full(len(index), UNLABELLED), classes=classes)
         if not index.classes and isinstance(index.labels, np.ndarray) and index.labels.dtype.kind == "i":
@@ -120,12 +115,22 @@ class MaskPairs:
         return index
 
 
-def _is_by_folders(spec: LoaderSpec) -> bool:
+def named_fields(spec: LoaderSpec) -> list[str]:
+    fields = spec.fields or ()
+    return (
+        [fields]
+        if isinstance(fields, str)
+        else list(fields.values() if isinstance(fields, Mapping) else fields)
+    )
+
+
+def is_by_folders(spec: LoaderSpec) -> bool:
+    """Tells whether `labels` names no file, table or function."""
     return isinstance(spec.labels, str) and spec.labels in ("auto", "folders", "none")
 
 
 def _is_lone_folder(index: Index, spec: LoaderSpec) -> bool:
-    return _is_by_folders(spec) and len(index.classes) == 1
+    return is_by_folders(spec) and len(index.classes) == 1
 
 
 def noted(found: Splits, notes: list[Note]) -> Splits:
@@ -147,14 +152,24 @@ def find_masks(files: Files, spec: LoaderSpec) -> MaskPairs:
         folder, pairs = _by_name(files, spec.masks, spec)
 
     images = _without_masks(files, folder).images
-    missing: tuple[str, ...] = ()
-    # Other kinds of annotation, such as SegmentationObject/, must be no classes either.
-    if _is_by_folders(spec):
-        has_mask = np.isin(images, list(pairs))
-        missing = tuple(filter(sidecars.include_matcher(spec), files.keys(images[~has_mask])))
-        images = images[has_mask]
     rows = {files.listing.keys[image]: mask for image, mask in pairs.items()}
-    return MaskPairs(replace(files, images=images), spec, folder, rows, missing)
+    if not is_by_folders(spec):
+        return MaskPairs(replace(files, images=images), spec, folder, rows)
+    # The rest are set apart now, so that their folders become no classes.
+    has_mask = np.isin(images, list(pairs))
+    rest = images[~has_mask]
+    is_unused = _in_other_mask_folders(files, rest, images[has_mask])
+    missing, unused = (
+        tuple(filter(sidecars.include_matcher(spec), files.keys(each)))
+        for each in (rest[~is_unused], rest[is_unused])
+    )
+    return MaskPairs(replace(files, images=images[has_mask]), spec, folder, rows, missing, unused)
+
+
+def _in_other_mask_folders(files: Files, rows: np.ndarray, paired: np.ndarray) -> np.ndarray:
+    """Tells for each row whether its folder is named as masks' are, in a part that no image's folder has."""
+    usual = {part for folder in files.folders_holding(paired) for part in folder.split("/")}
+    return files.by_folder(rows, lambda folder: is_mask_folder("/".join(set(folder.split("/")) - usual))) == 1
 
 
 def _without_masks(files: Files, folder: SidecarFolder) -> Files:
@@ -196,8 +211,7 @@ def _mask_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder:
     is_from_images = name != typed and not os.path.exists(typed)
     if folder := sidecars.find_folder(files, name if is_from_images else typed, spec):
         return folder
-    parent = files.store.root.replace("\\", "/").rpartition("/")[0]
-    if is_from_images and (folder := sidecars.find_folder(files, f"{parent}/{name}", spec)):
+    if is_from_images and (folder := sidecars.find_folder(files, typed, spec)):
         return folder
     names = {part for folder in files.folders for part in folder.split("/")}
     raise SourceError(
@@ -295,10 +309,7 @@ def _located(
         return SidecarFolder(files, files.images[:0], []), pairs
 
     def location(path: str) -> str:
-        if path.startswith("../") and not os.path.exists(path):
-            scheme, slashes, rest = (root + path).rpartition("://")
-            return scheme + slashes + posixpath.normpath(rest)
-        return normalize_source(path).replace("\\", "/")
+        return sidecars.above_source(files, path) or normalize_source(path).replace("\\", "/")
 
     paths = {row: location(path) for row, path in given.items()}
     paths = {row: path for row, path in paths.items() if scheme_of(path) or sidecars.is_local(path)}
@@ -317,49 +328,13 @@ def _located(
     return SidecarFolder(outside, files.images[:0], []), pairs
 
 
-def unnamed_masks(files: Files, spec: LoaderSpec) -> list[Note]:
-    """Warns where some of the samples look like the masks of the others."""
-    for typed, stems in _likely_masks(files):
-        others = replace(files, images=np.setdiff1d(files.images, list(stems)))
-        with suppress(SourceError):
-            pairs = sidecars.pair(others, files, stems, spec) if len(others.images) else {}
-            if len(pairs) <= len(stems) / 2:
-                continue
-            image, mask = (files.listing.keys[row] for row in next(iter(pairs.items())))
-            if "*" in typed or _holds_images(posixpath.dirname(image), posixpath.dirname(mask)):
-                text = (
-                    f"{mask} looks like the mask of {image}, yet the samples include "
-                    f"{counted(len(stems), 'such file')}. For segmentation, give masks={typed!r}."
-                )
-                return [Note(text, files.keys(np.fromiter(stems, np.int64)), warning=True)]
-    return []
-
-
-def _likely_masks(files: Files) -> Iterator[tuple[str, dict[int, str]]]:
-    """Yields values of `masks` that are worth trying, each with the image's name for the row of each mask.
-
-    An ordinary source costs no pass over its keys.
-    """
-    folders = files.folders_holding(files.images)
-    names = {name for folder in folders for name in folder.split("/")}
-    for name in sorted(filter(_MASK_FOLDER.search, names))[:4]:
-        inside = {folder: None for folder in folders if name in folder.split("/")}
-        if any(_holds_images(each, next(iter(inside))) for each in folders if each not in inside):
-            rows = files.images[files.by_folder(files.images, inside.__contains__) == 1]
-            yield name, dict(zip(rows.tolist(), map(stem_of, files.keys(rows)), strict=True))
-
-    # A mask is listed next to its image, so neighbours are sampled.
-    sample = [row for at in spread(len(files.images), 50) for row in files.images[at : at + 3].tolist()]
-    endings = Counter(match[0] for row in sample if (match := _MASK_ENDING.search(files.listing.keys[row])))
-    for ending, _ in endings.most_common(2):
-        keys = zip(files.images.tolist(), files.keys(files.images), strict=True)
-        yield (
-            f"*{ending}",
-            {row: stem_of(key[: -len(ending)] + ".") for row, key in keys if key.endswith(ending)},
-        )
-
-
-def _holds_images(folder: str, mask_folder: str) -> bool:
-    """Tells a folder of images from a class: mask/1.jpg beside no_mask/1.jpg are two photos of faces."""
-    own = set(folder.split("/")) - {"", *mask_folder.split("/")}
-    return any(map(sidecars.is_image_folder, own)) or all(map(sidecars.is_split, own))
+def stored_mask_follows(index: Index, spec: LoaderSpec) -> bool:
+    """Tells whether `fields` names a mask that shards hold, of which the first has its image's size."""
+    if not ("mask" in named_fields(spec) and "mask" in index.extra_fields and len(index)):
+        return False
+    with suppress(DecodeError):  # Loading it will say what is wrong.
+        for _, data in read_sample(index.store, [index.ref(0)]):
+            image, fields = index.unpack(0, data)
+            width, height = EncodedImage(index.url(0), image, DecodeOptions.of(spec)).size
+            return tuple(getattr(fields.get("mask"), "shape", ()))[-2:] == (height, width)
+    return False

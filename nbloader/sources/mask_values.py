@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from nbloader.decode.masks import EncodedMask, StoredMask, TwoLevels, ValueTable, listed, needs_dict
+from nbloader.decode.masks import (
+    EncodedMask,
+    MaskValueError,
+    StoredMask,
+    TwoLevels,
+    ValueTable,
+    listed,
+    needs_dict,
+)
 from nbloader.errors import DecodeError, Note, SourceError
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.depth_notes import read_sample, spread
+from nbloader.sources.probing import read_sample, spread
 from nbloader.storage.listing import Listing
 from nbloader.storage.store import Store
 
@@ -21,14 +29,15 @@ def choose_values(
     store: Store, masks: Listing, spec: LoaderSpec, classes: tuple[str, ...]
 ) -> tuple[Hashable, list[Note]]:
     """Decides from a sample how the whole set's pixels become class indices."""
-    if isinstance(spec.mask_values, Mapping):
-        return ValueTable.of(spec.mask_values), []
     # The largest files show the most values, since an empty mask compresses to almost nothing.
     largest = np.argsort(masks.sizes, kind="stable")[-_SAMPLED_LARGEST:]
     sample = _read_masks(store, masks, [*largest[::-1].tolist(), *spread(len(masks), _SAMPLED)])
     if not any(mask.pixels.any() for mask in sample.values()):
         sample |= _read_masks(store, masks, spread(len(masks), _SAMPLED_IF_EMPTY))
     keys = list(sample)
+    if isinstance(spec.mask_values, Mapping):
+        table = ValueTable.of(spec.mask_values)
+        return table, _table_notes(sample, table, classes)
     if spec.mask_values == "binary":
         return "binary", _binary_notes(sample)
 
@@ -62,6 +71,20 @@ def _values_in(masks: Iterable[StoredMask]) -> list[Any]:
     return sorted({value for mask in masks for value in mask.values()})
 
 
+def _table_notes(sample: dict[str, StoredMask], table: ValueTable, classes: tuple[str, ...]) -> list[Note]:
+    """Warns at once of what would otherwise stop an epoch or the loss."""
+    notes = []
+    if classes and (unnamed := sorted({at for at in table.indices if at >= len(classes)} - {_IGNORED})):
+        text = f"mask_values gives {listed(unnamed)}, but classes names only 0 to {len(classes) - 1}."
+        notes.append(Note(f"{text} Name the others.", warning=True))
+    for key, mask in sample.items():
+        try:
+            EncodedMask(key, b"", table).indices(mask)
+        except MaskValueError as error:
+            return [*notes, Note(str(error), warning=True)]
+    return notes
+
+
 def _binary_notes(sample: dict[str, StoredMask]) -> list[Note]:
     tops = [
         (mask.pixels if mask.palette is None else mask.palette.max(1)[mask.pixels]).max() / mask.white
@@ -91,6 +114,12 @@ def _stored_notes(
     if spec.mask_values == "auto" and found == [0, _IGNORED]:  # Grey masks of these are binary by now.
         return [Note(f'{text} If 255 is the object, give mask_values="binary".', keys, warning=True)]
     is_grey = all(mask.palette is None and mask.white == 255 for mask in sample.values())
+    is_mixed = found == [0, 1, _IGNORED] and not any(
+        {1, _IGNORED} <= set(m.values()) for m in sample.values()
+    )
+    if spec.mask_values == "auto" and is_grey and is_mixed:
+        fix = " None holds both 1 and 255. If both mark the object, give mask_values={0: 0, 1: 1, 255: 1}."
+        return [Note(text + fix, keys, warning=True)]
     if spec.mask_values == "auto" and is_grey and max(indices, default=0) > 63:
         extreme = np.mean([((mask.pixels < 8) | (mask.pixels > 247)).mean() for mask in sample.values()])
         if len(found) > 16 and extreme > 0.8:

@@ -1,9 +1,11 @@
 """Finds and reads sidecar files, of which each annotates one image: masks, VOC's XML and YOLO's text."""
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,21 +26,7 @@ from nbloader.storage.store import Store
 
 _READ_AT_ONCE = 512
 _LISTS = ("train", "val", "trainval", "test")  # VOC's, in the order in which they claim images
-_IMAGE_WORDS = frozenset(
-    (
-        "image",
-        "images",
-        "img",
-        "imgs",
-        "jpegimages",
-        "pngimages",
-        "photos",
-        "frames",
-        "rgb",
-        "input",
-        "inputs",
-    )
-)
+_IMAGE_WORDS = re.compile(r"(jpeg|png)?images|image|imgs?|photos|frames|rgb|inputs?")
 
 
 class SidecarFolder(NamedTuple):
@@ -54,6 +42,7 @@ def find_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder | N
 
     It raises SourceError for a folder outside the source that cannot be listed.
     """
+    typed = above_source(files, typed) or typed
     location, root = normalize_source(typed), files.store.root
     inside = (location + "/").replace(os.sep, "/").removeprefix(root.replace(os.sep, "/") + "/")
     is_inside = len(inside) <= len(location)
@@ -72,6 +61,17 @@ def find_folder(files: Files, typed: str, spec: LoaderSpec) -> SidecarFolder | N
         return None
     visible, starts = np.union1d(files.images, files.others), tuple(tops)
     return SidecarFolder(files, visible[files.by_folder(visible, lambda f: f.startswith(starts)) == 1], tops)
+
+
+def above_source(files: Files, typed: str) -> str | None:
+    """Returns the place that a path such as ../labels means from the source, unless it is one from here."""
+    path = typed.replace("\\", "/")
+    if not path.startswith("../") or os.path.exists(typed):
+        return None
+    scheme, slashes, root = files.store.root.replace("\\", "/").rpartition("://")
+    above = posixpath.normpath(f"{root}/{path}")
+    is_in_reach = not scheme or f"{above}/".startswith(root.partition("/")[0] + "/")  # never another bucket
+    return scheme + slashes + above if is_in_reach else None
 
 
 def about_folder(files: Files, folder: SidecarFolder, what: str) -> list[Note]:
@@ -103,7 +103,7 @@ def words_of(name: str) -> list[str]:
 
 def is_image_folder(folder: str) -> bool:
     """Tells whether some part of a path is named as folders of images are."""
-    return not _IMAGE_WORDS.isdisjoint(words_of(folder))
+    return any(map(_IMAGE_WORDS.fullmatch, words_of(folder)))
 
 
 def include_matcher(spec: LoaderSpec) -> Callable[[str], bool]:
@@ -118,9 +118,7 @@ def pair(files: Files, sidecars: Files, stems: Mapping[int, str], spec: LoaderSp
     """
     rows = np.fromiter(stems, np.int64, len(stems))
     image_parts, sidecar_parts = _folder_parts(files, files.images), _folder_parts(sidecars, rows)
-    shared = {p for parts in image_parts.values() for p in parts} & {
-        p for parts in sidecar_parts.values() for p in parts
-    }
+    shared = set(chain(*image_parts.values())) & set(chain(*sidecar_parts.values()))
 
     def places(source: Files, rows: np.ndarray, parts: dict[int, list[str]]) -> Iterator[tuple[str, ...]]:
         kept = {number: tuple(part for part in each if part in shared) for number, each in parts.items()}
@@ -141,12 +139,7 @@ def pair(files: Files, sidecars: Files, stems: Mapping[int, str], spec: LoaderSp
             )
         if found:
             claims.setdefault(found[0], []).append(image)
-    return {
-        images[0]
-        if len(images) == 1
-        else _likeliest(files, images, sidecars.listing.keys[row], is_included): row
-        for row, images in claims.items()
-    }
+    return {_likeliest(files, images, sidecars, row, is_included): row for row, images in claims.items()}
 
 
 def _folder_parts(files: Files, rows: np.ndarray) -> dict[int, list[str]]:
@@ -171,14 +164,19 @@ def _split_in(name: str) -> str | None:
     return next((SPLITS[split_number(word)] for word in words_of(name) if is_split(word)), None)
 
 
-def _likeliest(files: Files, images: list[int], sidecar: str, is_included: Callable[[str], bool]) -> int:
+def _likeliest(
+    files: Files, images: list[int], sidecars: Files, sidecar: int, is_included: Callable[[str], bool]
+) -> int:
     """Chooses among images of one name, as in VOC's JPEGImages/ and SegmentationObject/."""
+    if len(images) == 1:
+        return images[0]
     keys = {row: files.listing.keys[row] for row in images}
     images = [row for row in images if is_included(keys[row])] or images[:1]
     images = [row for row in images if is_image_folder(keys[row].rpartition("/")[0])] or images
     if len(images) > 1:
         raise SourceError(
-            f"{sidecar} fits both {keys[images[0]]} and {keys[images[1]]}. Choose the images with include=."
+            f"{sidecars.listing.keys[sidecar]} fits both {keys[images[0]]} and {keys[images[1]]}. Choose the "
+            "images with include=."
         )
     return images[0]
 
@@ -240,14 +238,8 @@ def _lists_by_top(
         for top in folder.tops if rows else ():
             parent = top[: top.rfind("/", 0, -1) + 1]
             found = {name: rows.get(f"{parent}{path}{name}.txt") for name in _LISTS}
-            yield (
-                top,
-                {
-                    n: (files.store, files.listing.ref(row), row)
-                    for n, row in found.items()
-                    if row is not None
-                },
-            )
+            present = {name: row for name, row in found.items() if row is not None}
+            yield top, {name: (files.store, files.listing.ref(row), row) for name, row in present.items()}
         return
     parent, _, own_name = folder.files.store.root.replace("\\", "/").rpartition("/")
     # Nothing above a folder is asked for unless it has VOC's own name, since access may end at the folder.

@@ -99,10 +99,8 @@ class Followers:
         if self._target_name:
             boxes = self.target["boxes"].numpy()
             boxes = np.minimum(np.maximum(boxes, 0), np.array(2 * size, np.float32)) if size else boxes
-            target, kept = (
-                self.target | {"boxes": torch.from_numpy(boxes)},
-                (boxes[:, 2:] > boxes[:, :2]).all(1),
-            )
+            target = self.target | {"boxes": torch.from_numpy(boxes)}
+            kept = (boxes[:, 2:] > boxes[:, :2]).all(1)
             self._fields[self._target_name] = target if kept.all() else _rows(target, torch.from_numpy(kept))
 
 

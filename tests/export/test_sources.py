@@ -251,3 +251,11 @@ def test_a_magic_shows_the_sources_warnings_on_its_result(half_labelled, tmp_pat
     kernel.run(f"import warnings\nwith warnings.catch_warnings(record=True) as issued:\n    result = {line}")
     assert kernel.value("[str(each.message) for each in issued if 'image' in str(each.message)]") == []
     assert "3 images" in kernel.value("result._repr_html_()")
+
+
+def test_a_job_moves_a_stored_mask_and_keeps_its_class_names(scans, tmp_path):
+    flip, names = v2.RandomHorizontalFlip(1), ["ground", "road", "tree", "roof"]
+    transform(scans, lambda sample: sample, tmp_path / "first", classes=names, **MASKS)
+    result = transform(tmp_path / "first", lambda sample: flip(sample), tmp_path / "next", image_format="png")
+    assert_aligned(tmp_path / "next", 4)
+    assert result.classes == names

@@ -84,8 +84,11 @@ def test_a_plain_column_of_such_a_name_is_still_a_label(disk, name):
     ("text", "cause"),
     [
         ("file,x,y,w,h\na.jpg,1,2,3,4", "needs the columns xmin"),
-        ("file,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,2,,4", "b.csv line 2 has a value of the wrong kind"),
-        ("file,class,xmin,ymin,xmax,ymax\na.jpg,,1,2,3,4", "b.csv line 2 lacks 'a class'"),
+        ("file,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,2,,4", "b.csv line 2 has nothing in 'xmax'"),
+        ("file;class;xmin;ymin;xmax;ymax\na.jpg;cat;1.005;2;1.500;40", "line 2 has '1.005' in 'xmin'"),
+        ("file;class;xmin;ymin;xmax;ymax\na.jpg;cat;1,005;2;1,500;40", "line 2 has '1,005' in 'xmin'"),
+        ("file,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,2,inf,4", "line 2 has 'inf' in 'xmax'"),
+        ("file,class,xmin,ymin,xmax,ymax\na.jpg,,1,2,3,4", "b.csv line 2 has a box, but nothing in 'class'"),
     ],
 )
 def test_a_bad_table_is_named(disk, text, cause):

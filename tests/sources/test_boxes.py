@@ -300,3 +300,29 @@ def test_what_belongs_to_a_box_or_an_image_stays_with_it(data, parts):
     assert boxes.areas.tolist() == boxes.outlines.tolist() == boxes.corners[:, 0].tolist() == marks
     assert boxes.crowds.tolist() == [mark % 2 == 1 for mark in marks]
     assert boxes.image_ids[boxes.owners()].tolist() == [mark // 10 for mark in marks]
+
+
+def test_coco_as_pandas_writes_it_keeps_its_ids_and_areas(disk):
+    whole = json.loads(
+        coco(["a.jpg", "b.jpg"], (1, 3, [0, 0, 4, 4], {"area": "9.5"}), categories=[(3, None)])
+    )
+    whole["images"][1]["id"] = 7.0
+    index = only(disk("a.jpg b.jpg", {"c.json": json.dumps(whole)}), labels="c.json", coco_targets=True)
+    assert named(index) == {"a.jpg": [], "b.jpg": [("3", 0, 0, 4, 4)]}
+    assert index.labels.image_ids.tolist() == [0, 7] and index.labels.areas.tolist() == [9.5]
+
+
+def test_a_comment_above_coco_is_named(disk):
+    with pytest.raises(SourceError, match="line 1 is not valid JSON"):
+        only(disk("a.jpg", {"c.json": "// exported\n" + coco(["a.jpg"])}), labels="c.json")
+
+
+@pytest.mark.parametrize("typed", ["../labels", "../labels/classes.txt"])
+def test_yolo_files_may_be_named_from_the_images(source, typed):
+    root = source("images/a.jpg", {"labels/a.txt": "1 0.5 0.5 1 1", "labels/classes.txt": "cat\ndog"})
+    assert named(only(f"{root}/images", labels=typed)) == {"a.jpg": [("dog", 0, 0, 1, 1)]}
+
+
+def test_a_bad_yolo_line_is_quoted(disk):
+    with pytest.raises(SourceError, match=r"a\.txt line 1 is '0 0,5 0,5 1 1'"):
+        only(disk("a.jpg", {"a.txt": "0 0,5 0,5 1 1", "classes.txt": "cat"}), labels="classes.txt")

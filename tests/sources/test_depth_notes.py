@@ -91,3 +91,26 @@ def test_with_a_decoder_what_include_matches_is_a_sample(disk):
     for options in ({}, {"decoder": raw}):
         with pytest.raises(SourceError, match=r"include='\*\.dcm'.*decoder"):
             find(root, **options)
+
+
+@pytest.mark.parametrize(("mark", "dtype"), [(-9999, "f4"), (np.finfo("f4").min, "f4"), (-32768, "i2")])
+def test_a_mark_for_no_data_is_named_and_left_out_of_the_range(disk, mark, dtype):
+    pixels = deep(300, 1200, dtype)
+    root = disk([], {"a.tif": tiff(np.vstack([pixels, np.full_like(pixels, mark)]))})
+    for options in {}, {"mode": "unchanged"}:
+        found = note(only(root, **options), "no data")
+        assert found.warning and "value_range=(300, 1200)" in found.text
+    assert not any(each.warning for each in only(root, value_range=(300, 1200)).notes)
+
+
+def test_the_end_of_a_full_range_is_no_such_mark(disk):
+    index = only(disk([], {"a.tif": tiff(deep(-32768, 32767, "i2"))}))
+    assert [each.text for each in index.notes] == [note(index, "value_range=(-32768, 32767)").text]
+
+
+@pytest.mark.parametrize("options", [{}, {"value_range": (0, 1)}, {"mode": "unchanged"}])
+def test_nan_is_warned_of_before_it_reaches_the_loss(disk, options):
+    pixels = deep(0, 1, "f4")
+    root = disk([], {"a.tif": tiff(pixels), "b.tif": tiff(np.where(pixels > 0.5, np.nan, pixels))})
+    found = note(only(root, **options), "NaN")
+    assert found.warning and list(found.keys) == ["b.tif"]

@@ -220,3 +220,32 @@ def test_each_source_of_a_list_has_its_own_masks(disk, labels):
     assert [masks.encoded(row, b"").name for row in (0, 1)] == [
         f"{root}/{n}/masks/a.png" for n in ("one", "two")
     ]
+
+
+@pytest.mark.parametrize(
+    ("masks", "options", "words"),
+    [
+        ([[0, 1], [0, 255]], {}, "mask_values={0: 0, 1: 1, 255: 1}"),
+        ([[0, 1], [0, 2]], {"mask_values": {0: 0, 1: 1}}, "001.png holds 2, which mask_values lacks"),
+        ([[0, 1]], {"mask_values": {0: 0, 1: 5}, "classes": ["a", "b"]}, "gives 5, but classes names only"),
+    ],
+)
+def test_values_that_would_spoil_training_are_warned_of_at_once(with_masks, masks, options, words):
+    assert note(with_masks(*masks, **options), words).warning
+
+
+def test_255_beside_1_in_one_mask_is_ignored_pixels(with_masks):
+    assert not note(with_masks([0, 1, 255], [0, 255, 0]), "class indices").warning
+
+
+def test_other_kinds_of_mask_are_no_images_without_one(disk):
+    root = disk("JPEGImages/a.jpg JPEGImages/b.jpg SegmentationClass/a.png SegmentationObject/a.png")
+    index = only(root, masks="SegmentationClass")
+    assert list(index.masks.missing) == ["JPEGImages/b.jpg"]
+    assert list(note(index, "other folders of masks").keys) == ["SegmentationObject/a.png"]
+
+
+def test_a_note_says_what_fields_leaves_out(disk):
+    root = disk("images/a.jpg masks/a.png", {"l.csv": "file,label\na.jpg,cat"})
+    assert note(only(root, masks="masks", labels="l.csv"), "Batches hold the masks and not the labels")
+    assert note(only(root, masks="masks", fields=("image", "key")), "only chooses the images")

@@ -102,3 +102,14 @@ def test_a_rotated_box_gives_its_bounds(disk):
 def test_a_bad_file_is_named(disk, text, cause):
     with pytest.raises(SourceError, match=cause):
         find(disk("a.jpg", {"xml/a.xml": text}), labels="xml")
+
+
+@pytest.mark.parametrize("typed", ["../Annotations", "../Annotations/*.xml"])
+def test_the_folder_may_be_named_from_the_images(source, typed):
+    root = source(*published("ab", train="a", val="b"))
+    assert members(f"{root}/VOC/JPEGImages", labels=typed) == {"train": "a", "val": "b"}
+
+
+def test_spaces_in_a_name_make_no_other_class(disk):
+    root = disk("a.jpg", {"a.xml": xml(thing("red fox"), thing("red\u00a0fox"), thing("red\n  fox"))})
+    assert only(root, labels="*.xml").classes == ("__background__", "red fox")

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,12 @@ _NO_BOX = (math.nan,) * 4
 
 
 def fit(file: LabelFile) -> int:
-    if not file.head.startswith("{") or '"source-ref"' in file.head or file.suffix == ".jsonl":
+    is_commented = file.suffix == ".json" and file.head.startswith(("//", "/*", "#"))  # Reading it says so.
+    if (
+        not (file.head.startswith("{") or is_commented)
+        or '"source-ref"' in file.head
+        or file.suffix == ".jsonl"
+    ):
         return NO
     has_lists = '"images"' in file.text and ('"annotations"' in file.text or '"categories"' in file.text)
     return BY_CONTENT if has_lists else NO
@@ -35,12 +41,8 @@ class _CocoAnnotations:
     def __init__(self, name: str, keeps_outlines: bool) -> None:
         self._name = name
         self.images: list[str] = []
-        self.corners, self.areas, self.categories, self.crowds = (
-            array("d"),
-            array("f"),
-            array("q"),
-            array("b"),
-        )
+        self.corners, self.areas = array("d"), array("f")
+        self.categories, self.crowds = array("q"), array("b")
         self.outlines: list[bytes | None] | None = [] if keeps_outlines else None
         self.has_outlines = False
         self.rotated: list[int] = []
@@ -55,16 +57,14 @@ class _CocoAnnotations:
             corners, outline = self._box_and_outline(item)
             self.corners.extend(corners)
             self.crowds.append(item.get("iscrowd") in (1, "1"))
-            self.areas.append(
-                area if isinstance(area := item.get("area"), int | float) and area > 0 else math.nan
-            )
+            self.areas.append(_area(item.get("area")))
             self.has_outlines |= bool(item.get("segmentation"))
             if self.outlines is not None:
                 needs = "a segmentation of polygons, or of run lengths that fill its size"
                 self.outlines.append(pack_outline(outline))
         except MISSHAPEN as error:
             raise misshapen(self.place(len(self.images)), needs, error) from None
-        self.images.append(str(item["image_id"]))
+        self.images.append(_id_text(item["image_id"]))
         return None
 
     def _box_and_outline(self, item: dict[str, Any]) -> tuple[tuple[float, ...], Any]:
@@ -93,6 +93,18 @@ class _CocoAnnotations:
         return PackedStrings.of(map(self.place, np.asarray(numbers).tolist()))
 
 
+def _id_text(id: Any) -> str:
+    """Returns one text for 7, "7" and the 7.0 that pandas writes."""
+    return str(int(id) if isinstance(id, float) and id.is_integer() else id)
+
+
+def _area(stated: Any) -> float:
+    """Returns the area that an annotation states, or NaN. Nothing but scoring needs it."""
+    with suppress(*MISSHAPEN):
+        return float(stated) if float(stated) > 0 else math.nan
+    return math.nan
+
+
 def _bounds_of_outline(outline: Any) -> tuple[float, ...]:
     if isinstance(outline, dict):
         try:
@@ -110,7 +122,8 @@ def read(file: LabelFile, matcher: Matcher, spec: LoaderSpec) -> Entries:
     entries, entry_of, firsts = _images(whole, name)
     with expecting(name, "categories, each with a whole number as its id, and a name"):
         for category in whole["categories"]:
-            entries.learn(int(np.int64(category["id"])), str(category["name"]).strip(), name)
+            id, called = int(np.int64(category["id"])), category["name"]
+            entries.learn(id, ("" if called is None else str(called).strip()) or str(id), name)
     labels = np.array(found.categories, np.int64)
     if len(unknown := np.flatnonzero(~np.isin(labels, list(entries.names)))):
         raise SourceError(
@@ -153,7 +166,7 @@ def _images(whole: Any, name: str) -> tuple[Entries, dict[str, int], list[int]]:
     with expecting(name, "images, each with an id and a file_name"):
         for at, image in enumerate(whole["images"]):
             # LVIS, which is COCO's format too, has only the URL.
-            path, id = (image.get("file_name") or image["coco_url"]).strip(), str(image["id"])
+            path, id = (image.get("file_name") or image["coco_url"]).strip(), _id_text(image["id"])
             entry = by_file.setdefault(path.replace("\\", "/").removeprefix("./"), len(ids))
             if entry == len(ids):
                 ids.append(path)
@@ -200,6 +213,6 @@ def _notes(found: _CocoAnnotations, spec: LoaderSpec) -> list[Note]:
 
 def _whole_numbers(ids: list[Any]) -> np.ndarray | None:
     try:
-        return np.array([int(str(id)) for id in ids], np.int64)
+        return np.array([int(_id_text(id)) for id in ids], np.int64)
     except (ValueError, OverflowError):
         return None

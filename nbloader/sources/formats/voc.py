@@ -111,7 +111,7 @@ def _parse(file: LabelFile) -> _VocFile:
 
 
 def _object(element: ElementTree.Element) -> _VocObject:
-    if not (name := _text(element, "name")):
+    if not (name := " ".join(_text(element, "name").split())):
         raise KeyError("an object's name")
     if element.find("bndbox") is None:
         return _VocObject(name, None, False)

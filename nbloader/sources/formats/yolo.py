@@ -165,11 +165,11 @@ def _label_key(key: str, others: dict[str, int]) -> str | None:
 
 def read_with_class_list(files: Files, typed: str, spec: LoaderSpec) -> Entries | None:
     """Reads the text files, where `labels` names their list of classes. Returns None for any other file."""
-    path, _, name = typed.replace("\\", "/").rpartition("/")
+    name = typed.replace("\\", "/").rpartition("/")[2]
     if name not in CLASS_LISTS and not name.endswith(".names"):
         return None
     keys = dict(zip(files.keys(files.others), files.others.tolist(), strict=True))
-    location = normalize_source(typed)
+    location = sidecars.above_source(files, typed) or normalize_source(typed)
     if is_path := bool(scheme_of(location) or sidecars.is_local(location)):
         lists = [LabelFile.read(*open_file(location, spec), None)]
     else:
@@ -182,7 +182,7 @@ def read_with_class_list(files: Files, typed: str, spec: LoaderSpec) -> Entries 
 
     folder = SidecarFolder(files, files.others, [])
     if is_path and not _pairs(files, folder, spec):  # Then the text files lie with the list.
-        folder = sidecars.find_folder(files, path or ".", spec) or folder
+        folder = sidecars.find_folder(files, location.removesuffix(name), spec) or folder
     return _read_sidecars(files, folder, lists, spec)
 
 
@@ -225,7 +225,7 @@ def _read_sidecars(files: Files, folder: SidecarFolder, lists: list[LabelFile], 
         names = [line.strip() for line in file.text.rstrip().splitlines()]
         for number, name in enumerate(names):
             entries.learn(number, name or str(number), file.line(number + 1))
-    names_from = f"the classes from {lists[0].name}" if lists else "no classes.txt names the classes"
+    names_from = f"the classes from {lists[0].name}" if entries.names else "no classes.txt names the classes"
     entries.notes.append(Note(f"The labels are from {counted(len(pairs), 'YOLO file')}, and {names_from}."))
     entries.notes += sidecars.about_folder(files, folder, "text files")
     wanted = [(entry, pairs[row]) for entry, row in enumerate(rows.tolist()) if row in pairs]
@@ -273,7 +273,7 @@ def _box(
     line: str, place: str, has_keypoints: bool, names: dict[int, str]
 ) -> tuple[int, tuple[float, ...], list[float]]:
     """Returns a line's class, its corners, and the points of its outline if it has one."""
-    with expecting(place, "a class, and then the centre, width and height or the points of an outline"):
+    try:
         first, *rest = line.split()
         label, numbers = class_id(first), [float(word) for word in rest[: 4 if has_keypoints else None]]
         if len(numbers) > 4 and len(numbers) % 2 == 0:
@@ -281,6 +281,11 @@ def _box(
         else:
             x, y, width, height = numbers
             box, points = (x - width / 2, y - height / 2, x + width / 2, y + height / 2), []
+    except ValueError:
+        raise SourceError(
+            f"{place} is {line!r:.80}. It needs a class's number, and then the centre, width and height or "
+            "the points of an outline, as in 0 0.5 0.5 0.2 0.1. Keypoints need a data.yaml with kpt_shape."
+        ) from None
     if not all(-_SLACK <= number <= 1 + _SLACK for number in numbers):
         raise SourceError(
             f"{place} has a number outside 0 to 1. Divide pixels by the image's width and height."
