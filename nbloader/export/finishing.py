@@ -14,8 +14,7 @@ from nbloader.export.values import BOXES, CLASS
 from nbloader.formatting import counted
 from nbloader.reports.labelling import mask_classes
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.index import UNLABELLED, Index
-from nbloader.sources.labelled import BACKGROUND
+from nbloader.sources.index import BACKGROUND, UNLABELLED, Index
 from nbloader.sources.shards.manifest import MANIFEST, Manifest, ManifestEntry, SampleTable
 from nbloader.storage.listing import PackedStrings
 

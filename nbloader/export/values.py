@@ -9,8 +9,8 @@ from PIL import Image
 
 from nbloader.decode.forms import describe
 from nbloader.export.encoding import as_numpy
+from nbloader.sources.files import composed
 from nbloader.sources.index import UNLABELLED
-from nbloader.sources.labelled import composed
 from nbloader.sources.labelling.values import MOST_CLASSES
 
 CLASS, BOXES = "a class", "boxes"

@@ -234,7 +234,7 @@ def _drawn(found: PreviewSamples, channels: str, normalize: Any) -> Preview:
     return Preview(shown, columns, side, " ".join(filter(None, remarks)), found.names.legend, group)
 
 
-def _captions(scales: Mapping[Any, scaling.Scaling], normalizations: Sequence[Any]) -> list[str]:
+def _captions(scales: Mapping[Any, scaling.ColourScale], normalizations: Sequence[Any]) -> list[str]:
     """Says how values became colours, and for which views where that differs."""
     views = defaultdict(list)
     for view, done in enumerate(normalizations, 1):
@@ -247,7 +247,7 @@ def _captions(scales: Mapping[Any, scaling.Scaling], normalizations: Sequence[An
 
 def _scaling(
     normalize: Any, done: scaling.Normalization | None, is_deep: bool, images: list[np.ndarray]
-) -> scaling.Scaling:
+) -> scaling.ColourScale:
     floats = [image for image in images if image.dtype != np.uint8]
     if normalize == "none" or not floats:
         return scaling.AS_THEY_ARE

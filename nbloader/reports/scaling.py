@@ -18,8 +18,8 @@ _DARK = 0.25  # A deep image with no brighter value is stretched.
 _SPARED = 0.5  # per cent at each end, so that a few hot or missing pixels do not set a stretch
 
 
-class Scaling(NamedTuple):
-    """A Scaling maps values to colours: value * std + mean lies from 0 to 1."""
+class ColourScale(NamedTuple):
+    """A ColourScale maps values to colours: value * std + mean lies from 0 to 1."""
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -38,21 +38,21 @@ class Scaling(NamedTuple):
         return bool((least * std + mean >= -_SLACK).all() and (most * std + mean <= 1 + _SLACK).all())
 
 
-AS_THEY_ARE = Scaling([0], [1], "")
+AS_THEY_ARE = ColourScale([0], [1], "")
 _GUESSES = (
-    Scaling([0], [1], "Values from 0 to 1, shown as they are."),
-    Scaling([0.5], [0.5], "Values from -1 to 1, shown as black to white."),
-    Scaling(*IMAGENET, "The values fit ImageNet's normalisation, so that was undone."),
+    ColourScale([0], [1], "Values from 0 to 1, shown as they are."),
+    ColourScale([0.5], [0.5], "Values from -1 to 1, shown as black to white."),
+    ColourScale(*IMAGENET, "The values fit ImageNet's normalisation, so that was undone."),
 )
 
 
-def undoing(normalization: Normalization) -> Scaling:
+def undoing(normalization: Normalization) -> ColourScale:
     white = 255 if max(normalization[0]) > 1 else 1  # such a mean is on the scale of bytes
     mean, std = ([value / white for value in part] for part in normalization)
-    return Scaling(mean, std, "Normalisation undone.")
+    return ColourScale(mean, std, "Normalisation undone.")
 
 
-def guessed(images: Sequence[np.ndarray]) -> Scaling:
+def guessed(images: Sequence[np.ndarray]) -> ColourScale:
     """Returns the scaling that the values suggest, with a caption that says so."""
     finite = [np.nan_to_num(image, posinf=0, neginf=0) for image in images if image.dtype != np.uint8]
     if not finite:
@@ -64,14 +64,14 @@ def guessed(images: Sequence[np.ndarray]) -> Scaling:
             return scaling
     low, high = float(least.min()), float(most.max())
     if low >= 0 and 16 < high <= 255:
-        return Scaling([0], [1 / 255], "Values from 0 to 255, shown as they are.")
+        return ColourScale([0], [1 / 255], "Values from 0 to 255, shown as they are.")
     span = high - low or 1
-    return Scaling(
+    return ColourScale(
         [-low / span], [1 / span], f"Values from {low:.3g} to {high:.3g}, shown as black to white."
     )
 
 
-def for_deep(images: Sequence[np.ndarray], normalization: Normalization | None) -> Scaling:
+def for_deep(images: Sequence[np.ndarray], normalization: Normalization | None) -> ColourScale:
     """Returns one scaling for deep images. It undoes the normalisation, and stretches where needed."""
     mean, std = map(_for_rgb, normalization or ([0], [1]))
     undone = "Normalisation undone. " * bool(normalization)
@@ -81,13 +81,13 @@ def for_deep(images: Sequence[np.ndarray], normalization: Normalization | None) 
     )
     sample = sample[np.isfinite(sample)]
     if not sample.size or (sample.min() >= -_SLACK and _DARK <= sample.max() <= 1 + _SLACK):
-        return Scaling(mean.tolist(), std.tolist(), undone + _GUESSES[0].caption)
+        return ColourScale(mean.tolist(), std.tolist(), undone + _GUESSES[0].caption)
     low, high = np.percentile(sample, (_SPARED, 100 - _SPARED)).round(7).tolist()
     if low == high:
         low, high = min(float(sample.min()), 0), max(float(sample.max()), 0)
     span = high - low or 1
     caption = f"{undone}Values from {number(low)} to {number(high)} are stretched from black to white."
-    return Scaling(((mean - low) / span).tolist(), (std / span).tolist(), caption)
+    return ColourScale(((mean - low) / span).tolist(), (std / span).tolist(), caption)
 
 
 def shown_bands(count: int) -> slice:

@@ -1,4 +1,4 @@
-"""The steps of finding samples that concern masks, boxes and depth. `finding.py` calls each in turn."""
+"""Applies the options for masks, boxes and depth to the files and splits that were found."""
 
 import posixpath
 import re
@@ -12,16 +12,15 @@ from nbloader.errors import OptionError, SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources import sidecars
-from nbloader.sources.box_files import LABEL_FILE, hints, read_folder
+from nbloader.sources.box_files import LABEL_FILE
 from nbloader.sources.boxes import Boxes
+from nbloader.sources.columns import field_names
 from nbloader.sources.depth_notes import with_depth_notes
 from nbloader.sources.files import Files
-from nbloader.sources.index import Index, Splits
-from nbloader.sources.mask_finding import find_masks, is_by_folders, named_fields, noted
+from nbloader.sources.index import Index, Splits, with_notes
+from nbloader.sources.masks.finding import is_by_folders
 from nbloader.sources.notes import Note, left_out
 from nbloader.sources.probing import spread
-
-__all__ = ["find_masks", "finish", "hints", "read_folder", "with_decoder_files"]
 
 _NEEDS_DECODER = re.compile(r"\.(dcm|dicom|nii|nii\.gz|mha|nrrd|fits|exr|jp2|h5|npz|dng)$", re.IGNORECASE)
 
@@ -59,9 +58,9 @@ def finish(found: Splits, spec: LoaderSpec) -> Splits:
     if spec.mask_values != "auto" and first.masks is None:
         raise OptionError("mask_values says how mask files are read. Name them with masks=, or leave it out.")
     if spec.masks is True and first.masks is None:
-        found = noted(found, _outline_notes(found))
+        found = with_notes(found, _outline_notes(found))
     if first.masks is not None:
-        found = noted(found, _field_notes(spec))
+        found = with_notes(found, _field_notes(spec))
     if spec.coco_targets:
         found = {split: _with_coco_targets(index) for split, index in found.items()}
     return with_depth_notes(found, spec)
@@ -69,7 +68,7 @@ def finish(found: Splits, spec: LoaderSpec) -> Splits:
 
 def _field_notes(spec: LoaderSpec) -> list[Note]:
     """Says where `fields` leaves out the masks, or the labels that were named beside them."""
-    if spec.fields is not None and "mask" not in named_fields(spec):
+    if spec.fields is not None and "mask" not in field_names(spec):
         return [Note('fields does not name "mask", so masks= only chooses the images that have one.')]
     if spec.fields is None and not is_by_folders(spec):
         return [

@@ -16,13 +16,14 @@ import numpy as np
 from nbloader.errors import OptionError
 from nbloader.formatting import counted
 from nbloader.options.spec import OPTIONS, SPLITS, LoaderSpec
-from nbloader.sources import annotations, source_lists
+from nbloader.sources import annotations, box_files, source_lists
 from nbloader.sources.files import Files, OpenedSource
 from nbloader.sources.folders import CONTAINERS, label_by_folders, without_labels
 from nbloader.sources.index import Index, Labelled, Splits, with_notes
 from nbloader.sources.labelling.hints import unused_label_files
 from nbloader.sources.labelling.joining import join
 from nbloader.sources.labelling.reading import is_relative, needs_table, read_entries
+from nbloader.sources.masks.finding import find_masks
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.selecting import SELECTING_OPTIONS, select
 from nbloader.sources.shards.opening import PACKED_MARKS, open_listed, open_named, shard_samples
@@ -157,10 +158,10 @@ def _read_files(files: Files, spec: LoaderSpec, loose: bool) -> tuple[Splits, in
     if spec.decoder or not len(files.images):
         files = annotations.with_decoder_files(files, spec)
     files.require_images()
-    pairs = annotations.find_masks(files, spec)
+    pairs = find_masks(files, spec)
     labelled = _label(pairs.files, spec, loose)
     if isinstance(spec.labels, str) and spec.labels == "auto" and len(files.others):
-        hints = annotations.hints(pairs.files, spec)
+        hints = box_files.hints(pairs.files, spec)
         labelled = labelled.with_notes(
             hints or ([] if spec.masks else unused_label_files(pairs.files, labelled))
         )

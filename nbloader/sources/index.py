@@ -15,7 +15,7 @@ from nbloader.errors import OptionError
 from nbloader.options.spec import SPLITS
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import TableColumns
-from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.masks.files import MaskFiles
 from nbloader.sources.notes import Note as Note
 from nbloader.sources.notes import left_out
 from nbloader.sources.split_names import NO_SPLIT

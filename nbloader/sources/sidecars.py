@@ -14,8 +14,7 @@ import numpy as np
 from nbloader.errors import SourceError
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.progress import progress
-from nbloader.sources.files import Files, glob_matcher
-from nbloader.sources.labelled import composed
+from nbloader.sources.files import Files, composed, glob_matcher
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.notes import Note, left_out
 from nbloader.sources.split_names import NO_SPLIT, split_number

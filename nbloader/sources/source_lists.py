@@ -23,7 +23,7 @@ from nbloader.sources.index import (
     with_classes,
     with_notes,
 )
-from nbloader.sources.mask_files import MaskFiles
+from nbloader.sources.masks.files import MaskFiles
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.split_names import TRAIN, VAL
 from nbloader.storage.listing import Listing, ObjectRef, PackedStrings

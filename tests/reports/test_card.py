@@ -43,7 +43,7 @@ def test_splits_are_shown_with_their_variables(pets):
 def test_it_says_which_steps_are_fused(pets):
     steps = [v2.RandomResizedCrop(16), v2.Lambda(lambda image: image), v2.ToImage()]
     text = repr(card(pets, transform=v2.Compose(steps)))
-    assert re.search(r"Fused +RandomResizedCrop\n +Unfused +Lambda", text)
+    assert re.search(r"Fused +RandomResizedCrop → ToImage\n +Unfused +Lambda", text)
     assert "Fused" not in repr(card(pets, exact=True))
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from nbloader import transform_dataset
 from nbloader.decode.masks import TwoLevels
 from nbloader.errors import SourceError, TransformError
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.masks.finding import stored_mask_follows
 from tests.sources.sources import find, note, only
 from tests.support.images import write_files
 
@@ -50,7 +53,8 @@ def test_layouts_with_splits(disk, image, mask, typed):
     assert index.classes == () and not any(each.warning or "Ignored" in each.text for each in index.notes)
 
 
-def test_masks_outside_the_source(source):
+def test_masks_outside_the_source(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     root = source("images/a.jpg images/b.jpg images/c.jpg masks/a.png masks/c.png masks/d.png")
     for masks in (f"{root}/masks", "../masks", lambda key: f"{root}/masks/{key[0]}.png"):
         assert paired(f"{root}/images", masks=masks) == {None: {"a.jpg": "a.png", "c.jpg": "c.png"}}
@@ -249,3 +253,17 @@ def test_a_note_says_what_fields_leaves_out(disk):
     root = disk("images/a.jpg masks/a.png", {"l.csv": "file,label\na.jpg,cat"})
     assert note(only(root, masks="masks", labels="l.csv"), "Batches hold the masks and not the labels")
     assert note(only(root, masks="masks", fields=("image", "key")), "only chooses the images")
+
+
+def test_a_stored_mask_follows_only_where_it_is_named_and_has_the_images_size(tmp_path):
+    root = write_files(tmp_path / "in", {"a.png": Image.new("RGB", (6, 4))})
+    for shape, fields, follows in (
+        ((4, 6), ("image", "mask"), True),
+        ((4, 6), None, False),
+        ((2, 2), "mask", False),
+    ):
+        dest = str(tmp_path / "out")
+        transform_dataset(
+            root, lambda _, shape=shape: {"mask": np.ones(shape)}, dest, num_workers=0, overwrite=True
+        )
+        assert stored_mask_follows(only(dest), LoaderSpec(dest, fields=fields)) is follows

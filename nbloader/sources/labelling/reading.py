@@ -10,7 +10,7 @@ from typing import Any
 from nbloader.errors import OptionError, ReadError, SourceError, TransformError, did_you_mean
 from nbloader.options.kinds import is_data_frame
 from nbloader.options.spec import OPTIONS, LoaderSpec
-from nbloader.sources import annotations, formats
+from nbloader.sources import box_files, formats
 from nbloader.sources.files import Files, glob_matcher
 from nbloader.sources.labelling.entries import Cell, Entries, joined
 from nbloader.sources.labelling.frames import frame_table, parquet_table
@@ -30,7 +30,7 @@ def read_entries(files: Files, spec: LoaderSpec) -> Entries:
     """Returns the entries that `spec.labels` gives, each with its row of the listing."""
     labels = spec.labels
     if isinstance(labels, str):
-        return annotations.read_folder(files, labels, spec) or joined(list(_from_files(files, labels, spec)))
+        return box_files.read_folder(files, labels, spec) or joined(list(_from_files(files, labels, spec)))
     matcher = Matcher(files, spec.include)
     if is_data_frame(labels):
         entries = read_table(frame_table(labels), matcher, spec)

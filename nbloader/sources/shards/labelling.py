@@ -24,8 +24,8 @@ from nbloader.sources.index import (
     with_classes,
 )
 from nbloader.sources.labelling.values import MOST_CLASSES, gaps_warning
-from nbloader.sources.mask_files import MaskFiles
-from nbloader.sources.mask_values import choose_values
+from nbloader.sources.masks.files import MaskFiles
+from nbloader.sources.masks.values import choose_values
 from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.shards.index import ABSENT, ShardIndex, Spans
 from nbloader.sources.split_names import NO_SPLIT, TEST, splits_of_shards

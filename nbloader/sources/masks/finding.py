@@ -14,16 +14,16 @@ from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import DecodeError, SourceError, TransformError, did_you_mean
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources import sidecars
-from nbloader.sources.files import Files
+from nbloader.sources.columns import field_names
+from nbloader.sources.files import Files, composed
 from nbloader.sources.formats import ground_truth
-from nbloader.sources.index import UNLABELLED, Index, Splits
-from nbloader.sources.labelled import composed
+from nbloader.sources.index import UNLABELLED, Index, Splits, with_notes
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.label_file import LabelFile
 from nbloader.sources.labelling.matching import Matcher
-from nbloader.sources.mask_files import MaskFiles
-from nbloader.sources.mask_hints import is_mask_folder, unnamed_masks
-from nbloader.sources.mask_values import choose_values
+from nbloader.sources.masks.files import MaskFiles
+from nbloader.sources.masks.hints import is_mask_folder, unnamed_masks
+from nbloader.sources.masks.values import choose_values
 from nbloader.sources.notes import Note, left_out, some_of
 from nbloader.sources.probing import read_sample
 from nbloader.sources.sidecars import SidecarFolder, stem_of
@@ -49,7 +49,7 @@ class MaskPairs:
         """Gives each split its masks, and leaves out the images that have none."""
         if self.folder is None:
             may_hold_masks = is_by_folders(self.spec) and self.spec.labels != "folders"
-            return noted(found, unnamed_masks(self.files, self.spec)) if may_hold_masks else found
+            return with_notes(found, unnamed_masks(self.files, self.spec)) if may_hold_masks else found
 
         store, listing, missing = self.folder.files.store, self.folder.files.listing, list(self.missing)
         found, notes = self._with_listed_splits(found)
@@ -104,7 +104,7 @@ class MaskPairs:
 
     def _named(self, index: Index, classes: tuple[str, ...]) -> Index:
         """Gives the index the masks' class names, unless its labels have classes that are wanted."""
-        names = named_fields(self.spec)
+        names = field_names(self.spec)
         # Folders such as frames/, or a city's name, are no classes that anyone asked for.
         is_unasked = is_by_folders(self.spec) and self.spec.labels != "folders" and "label" not in names
         has_none = not index.classes and is_by_folders(self.spec)
@@ -115,15 +115,6 @@ class MaskPairs:
         return index
 
 
-def named_fields(spec: LoaderSpec) -> list[str]:
-    fields = spec.fields or ()
-    return (
-        [fields]
-        if isinstance(fields, str)
-        else list(fields.values() if isinstance(fields, Mapping) else fields)
-    )
-
-
 def is_by_folders(spec: LoaderSpec) -> bool:
     """Tells whether `labels` names no file, table or function."""
     return isinstance(spec.labels, str) and spec.labels in ("auto", "folders", "none")
@@ -131,11 +122,6 @@ def is_by_folders(spec: LoaderSpec) -> bool:
 
 def _is_lone_folder(index: Index, spec: LoaderSpec) -> bool:
     return is_by_folders(spec) and len(index.classes) == 1
-
-
-def noted(found: Splits, notes: list[Note]) -> Splits:
-    """Adds notes to every split."""
-    return {split: index.with_notes(notes) for split, index in found.items()}
 
 
 def find_masks(files: Files, spec: LoaderSpec) -> MaskPairs:
@@ -226,11 +212,12 @@ def _advice(image: str, images: Files, path: str, masks: list[str]) -> str:
         return "It holds no image files."
     for key in images.keys(images.images[:20]):
         stem = stem_of(key)
-        names = [
-            name for mask in masks if stem in (name := mask.rpartition("/")[2]) and stem_of(name) != stem
-        ]
-        if names:
-            pattern = posixpath.join(path, min(names, key=len).replace(stem, "*", 1))
+        within = re.compile(
+            rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])"
+        )  # The name is no part of a longer word.
+        names = [mask.rpartition("/")[2] for mask in masks if within.search(stem_of(mask))]
+        if names := [name for name in names if stem_of(name) != stem]:
+            pattern = posixpath.join(path, within.sub("*", min(names, key=len), 1))
             return f"If {min(names, key=len)} is the mask of {key}, give masks={pattern!r}."
     return (
         f"Images look like {image!r}, and masks like {masks[0]!r}. Give a pattern in which * is the "
@@ -330,7 +317,7 @@ def _located(
 
 def stored_mask_follows(index: Index, spec: LoaderSpec) -> bool:
     """Tells whether `fields` names a mask that shards hold, of which the first has its image's size."""
-    if not ("mask" in named_fields(spec) and "mask" in index.extra_fields and len(index)):
+    if not ("mask" in field_names(spec) and "mask" in index.extra_fields and len(index)):
         return False
     with suppress(DecodeError):  # Loading it will say what is wrong.
         for _, data in read_sample(index.store, [index.ref(0)]):

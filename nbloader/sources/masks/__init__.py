@@ -1,0 +1,1 @@
+"""Mask files: which one belongs to each image, and how its pixels become class indices."""
