@@ -426,3 +426,8 @@ def test_the_column_that_an_error_offers_is_named_like_a_label(disk):
     root = disk("a.jpg", {"y.csv": "Width,Height,ClassId,Path\n30,40,7,a.jpg\n"})
     with pytest.raises(SourceError, match="as in label_column='ClassId'"):
         find(root, labels="y.csv")
+
+
+def test_the_glob_that_is_offered_fits_one_fold(disk):
+    files = {f"{split}_{fold}.txt": "cat/0\n" for split in ("train", "val") for fold in range(2)}
+    assert "labels='*_0.txt'" in note(only(disk(in_folders("images"), files)), "list the splits").text

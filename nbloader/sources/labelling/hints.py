@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
@@ -75,7 +76,10 @@ def unused_label_files(files: Files, labelled: Labelled) -> list[Note]:
 def _split_lists(files: Files, rows: dict[str, int], matcher: Matcher) -> list[Note]:
     """Points to lists such as train.txt beside test.txt, without which all the images are one set."""
     keys = {_name(key): key for key in rows if _LISTS_IMAGES_FIRST.search(key)}
-    pair = [keys[name] for name in split_pair(keys) or ()]
+    by_digits = defaultdict(list)  # Of train_0 and test_0 beside train_1 and test_1, each pair is one fold.
+    for name in sorted(keys):
+        by_digits[re.sub(r"\D", "", name)].append(name)
+    pair = [keys[name] for name in next(filter(None, map(split_pair, [*by_digits.values(), keys])), ())]
     if not pair or not all(_names_images(_head(files, rows[key]), matcher) for key in pair):
         return []
     start, end = (posixpath.commonprefix(each) for each in (pair, [key[::-1] for key in pair]))
