@@ -10,7 +10,7 @@ from nbloader.errors import SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import SPLITS, LoaderSpec
 from nbloader.sources.files import Files, composed
-from nbloader.sources.index import UNLABELLED, Labelled
+from nbloader.sources.index import UNLABELLED, Labelled, similar_classes_warning
 from nbloader.sources.notes import Note, some_of
 from nbloader.sources.split_names import (
     NO_SPLIT,
@@ -73,6 +73,7 @@ def label_by_folders(files: Files, spec: LoaderSpec, loose: bool = False) -> Lab
         }
 
     spellings: set[str] = set()
+    by_split: list[set[str]] = []
     bases: dict[str, str] = {}  # for each folder, the path above its class folder
     unlabelled: set[str] = set()
     for top, group in groups.items():
@@ -81,6 +82,7 @@ def label_by_folders(files: Files, spec: LoaderSpec, loose: bool = False) -> Lab
         if len(names) == 1 and names[0] not in spellings and _is_container(names[0], found, spec):
             names = []
         spellings.update(names)
+        by_split.append(set(map(composed, names)))
         bases.update(dict.fromkeys(group, base))
         if not names:
             unlabelled.update(group)
@@ -113,6 +115,9 @@ def label_by_folders(files: Files, spec: LoaderSpec, loose: bool = False) -> Lab
         notes.append(Note(text + fix, keys, warning=bool(fix)))
     if spec.classes is None:
         notes += _number_order_warning(classes)
+        # One split that has both a/ and A/, as a set of letters does, means them to differ.
+        if not any(len(names) == len(classes) for names in by_split):
+            notes += similar_classes_warning(classes)
 
     order = files.order(rows, lambda folder: len(bases[folder]))
     order = order[labels[order] != _LEFT_OUT]

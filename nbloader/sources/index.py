@@ -4,7 +4,9 @@ The loader, the card and the check work from the Index.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -17,7 +19,7 @@ from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import TableColumns
 from nbloader.sources.masks.files import MaskFiles
 from nbloader.sources.notes import Note as Note
-from nbloader.sources.notes import left_out
+from nbloader.sources.notes import left_out, some_of
 from nbloader.sources.split_names import NO_SPLIT
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.store import Store
@@ -194,6 +196,17 @@ def labels_at(labels: np.ndarray | Boxes, rows: np.ndarray) -> np.ndarray | Boxe
 def are_positions(classes: Sequence[str]) -> bool:
     """Tells whether the classes are the bare numbers from 0, to which other sources can give names."""
     return all(name == str(number) for number, name in enumerate(n for n in classes if n != BACKGROUND))
+
+
+def similar_classes_warning(classes: Iterable[str]) -> list[Note]:
+    """Warns of classes such as cat, Cat and "cat.", which are likely one."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())].append(name)
+    if not (alike := [name for names in spellings.values() if len(names) > 1 for name in names]):
+        return []
+    text = f"Some classes differ only in letter case, spaces or a full stop: {some_of(alike)}."
+    return [Note(text, alike, warning=True)]
 
 
 def join_classes(lists: Sequence[tuple[str, ...]]) -> tuple[str, ...]:

@@ -431,3 +431,15 @@ def test_the_column_that_an_error_offers_is_named_like_a_label(disk):
 def test_the_glob_that_is_offered_fits_one_fold(disk):
     files = {f"{split}_{fold}.txt": "cat/0\n" for split in ("train", "val") for fold in range(2)}
     assert "labels='*_0.txt'" in note(only(disk(in_folders("images"), files)), "list the splits").text
+
+
+def test_a_class_that_two_splits_spell_differently_is_a_warning(disk):
+    found = find(disk("train/Cat/1.jpg train/dog/1.jpg val/cat/2.jpg val/dog/2.jpg"))
+    warning = note(found["val"], "differ only in letter case")
+    assert warning.warning and list(warning.keys) == ["Cat", "cat"]
+
+
+def test_classes_of_boxes_that_are_spelt_alike_are_a_warning(disk):
+    rows = "file,class,xmin,ymin,xmax,ymax\na.jpg,cat,1,1,5,5\na.jpg,CAT,2,2,6,6\n"
+    index = only(disk("a.jpg", {"boxes.csv": rows}), labels="boxes.csv", label_column="boxes")
+    assert note(index, "differ only in letter case").warning

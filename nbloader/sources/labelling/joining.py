@@ -13,7 +13,15 @@ from nbloader.sources.boxes import Boxes
 from nbloader.sources.columns import NO_ROW
 from nbloader.sources.files import Files, composed
 from nbloader.sources.folders import label_by_folders, loose_split_folders, split_folders_warning
-from nbloader.sources.index import BACKGROUND, UNLABELLED, Labelled, are_positions, join_classes, with_classes
+from nbloader.sources.index import (
+    BACKGROUND,
+    UNLABELLED,
+    Labelled,
+    are_positions,
+    join_classes,
+    similar_classes_warning,
+    with_classes,
+)
 from nbloader.sources.labelling.entries import NO_FILE, Entries
 from nbloader.sources.labelling.values import values_of
 from nbloader.sources.notes import Note, left_out, some_of
@@ -269,6 +277,7 @@ def _boxes(entries: Entries, boxes: Boxes, chosen: np.ndarray) -> tuple[Boxes, t
     usable = boxes.have_area() & (labels > 0)
     items = [entries.describe(entry) for entry in chosen[boxes.owners()[~usable]].tolist()]
     notes = left_out("box", "with no area inside the image, or of the background class", items)
+    notes += similar_classes_warning(classes)
     boxes = boxes.only(usable)
     if len(empty := np.flatnonzero(np.diff(boxes.offsets) == 0)):
         items = [entries.ids[entry] for entry in chosen[empty].tolist()]

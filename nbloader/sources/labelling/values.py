@@ -1,8 +1,7 @@
 """Turns the cells of a label column into class indices, multi-label vectors or float targets."""
 
 import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.columns import parse_numbers
 from nbloader.sources.files import composed
+from nbloader.sources.index import similar_classes_warning
 from nbloader.sources.labelling.entries import Cell, Entries
 from nbloader.sources.notes import Note, some_of
 
@@ -131,7 +131,7 @@ def _indices(labels: np.ndarray, names: dict[int, str], warn: bool) -> LabelValu
 
 def gaps_warning(labels: np.ndarray, classes: Sequence[str], may_be_targets: bool = False) -> list[Note]:
     """Warns where numbers are taken as class indices, and some of the indices have no image."""
-    gaps = [classes[number] for number in np.flatnonzero(~np.isin(range(len(classes)), labels))]
+    gaps = [classes[number] for number in np.setdiff1d(np.arange(len(classes)), labels).tolist()]
     text = (
         f"The labels are used as they are, from 0 to {len(classes) - 1}, which leaves "
         f"{counted(len(gaps), 'class')} with no image: {some_of(gaps)}."
@@ -149,18 +149,8 @@ def _names(texts: list[str], refusal: Refusal) -> LabelValues:
             )
     classes = tuple(sorted(set(map(composed, texts))))
     numbers = {name: number for number, name in enumerate(classes)}
-    spellings = defaultdict(list)
-    for name in classes:
-        spellings[" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())].append(name)
-    alike = [name for names in spellings.values() if len(names) > 1 for name in names]
-    note = Note(
-        f"Some classes differ only in letter case, spaces or a full stop: {some_of(alike)}.",
-        alike,
-        warning=True,
-    )
-    return LabelValues(
-        np.array([numbers[composed(text)] for text in texts], np.int64), classes, [note] * bool(alike)
-    )
+    labels = np.array([numbers[composed(text)] for text in texts], np.int64)
+    return LabelValues(labels, classes, similar_classes_warning(classes))
 
 
 def _captions_warning(texts: list[str], count: int) -> list[Note]:
