@@ -15,8 +15,7 @@ from nbloader.errors import SourceError
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources import box_tables
 from nbloader.sources.boxes import Boxes
-from nbloader.sources.columns import Cells, TableColumns
-from nbloader.sources.columns import plain as plain
+from nbloader.sources.columns import Cells, TableColumns, plain
 from nbloader.sources.files import composed
 from nbloader.sources.labelling.column_roles import (
     ONE,
