@@ -61,7 +61,7 @@ class JobRecord:
 
 
 class JobDestination:
-    """Stands for the folder or prefix that a job writes to, as it was last listed."""
+    """The folder or prefix that a job writes to, as it was last listed."""
 
     def __init__(self, dest: str | os.PathLike[str], spec: LoaderSpec) -> None:
         if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():

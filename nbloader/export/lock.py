@@ -31,7 +31,7 @@ _held_here: PerProcess[set[str]] = PerProcess(set)
 
 
 class DestinationLock:
-    """Is held from `acquire` to `release`. `list_keys` lists the destination anew."""
+    """The lock on a destination, held from `acquire` to `release`. `list_keys` lists the destination anew."""
 
     def __init__(self, store: Store, list_keys: Callable[[], Iterable[str]]) -> None:
         self._store, self._list_keys = store, list_keys

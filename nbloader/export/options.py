@@ -40,6 +40,7 @@ _BORROWED = [
     for name, option in spec.OPTIONS.items()
     if name in _REWORDED or (option.group in _SOURCE_GROUPS and name not in _REFUSED)
 ]
+_BORROWED.sort(key=lambda option: ("Job", *_SOURCE_GROUPS).index(option.group))
 OPTIONS = {each.name: each for each in [*(Option(*own, "Job", common=True) for own in _OWN), *_BORROWED]}
 
 

@@ -185,7 +185,7 @@ def _group(tried: TrialSample, width: int, names: LegibleNames) -> list[tiles.Ti
     for pixels, label, size, mask in tried.shown:
         tile = labelled_tile(pixels, label, names, tiles.SIDE, mask=mask)
         side = "→" if group else "in:"
-        group.append(tile._replace(title=f"{side} {size[0]}×{size[1]} {tile.title}".strip()))
+        group.append(tile._replace(title=f"{side} {size[0]}×{size[1]}, {tile.title}".removesuffix(", ")))
     blank = np.full((1, 1, 3), tiles.GROUND, np.uint8)
     group += [tiles.Tile(blank, "→ dropped")] * (not tried.outputs)
     return group + [tiles.Tile(blank)] * (width - len(group))

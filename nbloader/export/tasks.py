@@ -32,7 +32,7 @@ NotePosition = Callable[[int], object]
 
 
 class WorkItem(Protocol):
-    """Is what a runner hands to a worker: a task, or the trial."""
+    """A WorkItem is what a runner hands to a worker: a task, or the trial."""
 
     def key_at(self, position: int) -> str: ...
 

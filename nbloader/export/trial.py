@@ -5,16 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+import torch
 
+from nbloader.decode.forms import size_of
 from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import NbloaderError
+from nbloader.export.encoding import as_numpy
 from nbloader.export.outputs import EncodedOutput, SourceSample, outputs_of, source_samples
 from nbloader.export.receipts import OutputSchema
 from nbloader.export.tasks import SKIPPABLE, JobContext, NotePosition, portable, reason_of
 from nbloader.export.values import plain_label
+from nbloader.reports.tiles import resampled
 from nbloader.sources.index import Index
 from nbloader.sources.shards.records import split_record
+from nbloader.sources.shards.written import OUTLINES
 
 _ENOUGH, _MOST = 8, 32  # it goes on beyond enough while nothing has come out
 _PATIENCE_SECONDS = 5.0
@@ -26,7 +30,7 @@ class TrialThumbnail(NamedTuple):
     """Shows one input or output of a dry run."""
 
     pixels: np.ndarray  # a thumbnail, HWC uint8
-    label: Any  # plain JSON, with boxes in the thumbnail's pixels
+    label: Any  # plain JSON, with boxes and their masks in the thumbnail's pixels
     size: tuple[int, int]  # of the image itself
     mask: np.ndarray | None  # at the thumbnail's size
 
@@ -101,21 +105,25 @@ class Trial:
 
 
 def _shown(source: SourceSample, outputs: list[EncodedOutput]) -> tuple[TrialThumbnail, ...]:
-    decoding, mask = source.file.options, source.mask() if source.has_mask else None
-    shown = [_thumbnail(source.file, plain_label(source.label())[0], mask)]
+    given = source.values()
+    outlines = given["label"].get("masks") if isinstance(given["label"], dict) else None
+    shown = [_thumbnail(source.file, plain_label(given["label"])[0], given.get("mask"), outlines)]
     for output in outputs[:_MOST_SHOWN]:
         image, fields = split_record(output.record)
         # Stored values are mapped and decoded already, but may have any number of bands.
-        file = EncodedImage(output.key, image, DecodeOptions(mode=decoding.mode))
-        shown.append(_thumbnail(file, output.label, fields.get("mask") if source.has_mask else None))
+        file = EncodedImage(output.key, image, DecodeOptions(mode=source.file.options.mode))
+        shown.append(_thumbnail(file, output.label, fields.get("mask"), fields.get(OUTLINES)))
     return tuple(shown)
 
 
-def _thumbnail(file: EncodedImage, label: Any, mask: Any) -> TrialThumbnail:
+def _thumbnail(file: EncodedImage, label: Any, mask: Any, outlines: Any) -> TrialThumbnail:
     thumbnail = file.thumbnail(_THUMBNAIL_SIDE)
+
+    def shrunk(masks: Any) -> np.ndarray | None:
+        lies_on_image = isinstance(masks, torch.Tensor) and size_of(masks) == file.size
+        return resampled(as_numpy(masks), thumbnail.size[::-1]) if lies_on_image else None
+
     if isinstance(label, dict):
-        label = label | {"boxes": np.array(label["boxes"]) * thumbnail.width / file.size[0]}
-    if mask is not None:
-        indices = Image.fromarray(mask.numpy().astype(np.int32))
-        mask = np.array(indices.resize(thumbnail.size, Image.Resampling.NEAREST))
-    return TrialThumbnail(np.array(thumbnail), label, file.size, mask)
+        boxes = np.array(label["boxes"]) * thumbnail.width / file.size[0]
+        label = label | {"boxes": boxes, "masks": shrunk(outlines)}
+    return TrialThumbnail(np.array(thumbnail), label, file.size, shrunk(mask))

@@ -8,7 +8,7 @@ import pytest
 
 from nbloader.notebook.magics.transform import transform_dataset as magic
 from tests.export.jobs import PAGE, column, examples, files_in, halve, transform, write_boxes
-from tests.notebook.test_magics_page import table
+from tests.notebook.test_magics_page import tables
 from tests.support.images import write_classes
 
 
@@ -24,7 +24,7 @@ def test_a_dry_run_writes_nothing_and_estimates(pets, tmp_path):
     assert estimate.bytes == pytest.approx(result.bytes, rel=0.15)
     assert estimate.seconds >= 30 * 0.02
 
-    assert estimate.preview.titles[:3] == ["in: 96×72 bird", "→ 48×36 bird", "→ 96×72 bird"]
+    assert estimate.preview.titles[:3] == ["in: 96×72, bird", "→ 48×36, bird", "→ 96×72, bird"]
     before, _, after = estimate.preview.images[:3]
     assert np.array_equal(before, column(pets, "image")[0])
     assert np.abs(after.astype(int) - before[::-1, ::-1]).mean() < 3
@@ -37,7 +37,7 @@ def test_a_dry_run_shows_new_labels_and_what_is_dropped_and_spares_an_earlier_re
     estimate = transform(
         pets, lambda each: {"label": "pet"} if each["label"] else None, tmp_path, dry_run=True
     )
-    assert {"→ 96×72 pet", "→ dropped"} <= set(estimate.preview.titles)
+    assert {"→ 96×72, pet", "→ dropped"} <= set(estimate.preview.titles)
     assert 0 < estimate.dropped < 15
     assert files_in(tmp_path) == before
 
@@ -45,7 +45,7 @@ def test_a_dry_run_shows_new_labels_and_what_is_dropped_and_spares_an_earlier_re
 def test_a_dry_run_draws_boxes(tmp_path):
     options = write_boxes(tmp_path / "in")
     estimate = transform(tmp_path / "in", lambda sample: sample, tmp_path / "out", dry_run=True, **options)
-    assert estimate.preview.titles[2:4] == ["in: 96×72 2 boxes", "→ 96×72 2 boxes"]
+    assert estimate.preview.titles[2:4] == ["in: 96×72, 2 boxes", "→ 96×72, 2 boxes"]
 
 
 def test_the_result_draws_itself_and_names_stay_text(tmp_path):
@@ -59,7 +59,8 @@ def test_the_result_draws_itself_and_names_stay_text(tmp_path):
 
 
 def test_the_table_of_flags_is_current():
-    assert table(magic) in PAGE.read_text(encoding="utf-8")
+    heading, _, own = tables(magic).split("\n### ")[1].partition("\n")
+    assert heading == "Job" and own in PAGE.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("in_s3", [False, True])

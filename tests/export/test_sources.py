@@ -112,6 +112,11 @@ def test_the_masks_of_boxes_come_back_with_their_boxes(tmp_path):
         each["segmentation"] = [[x, y, x + width, y, x, y + height]]
     (source / "boxes.json").write_text(json.dumps(labels))
     flip = v2.RandomHorizontalFlip(1)
+    drawn, plain = (
+        transform(source, lambda sample: flip(sample), tmp_path / "out", dry_run=True, **each).preview.images
+        for each in (options, options | {"masks": None})
+    )
+    assert not np.array_equal(drawn[0], plain[0]) and not np.array_equal(drawn[1], plain[1])
     transform(source, lambda sample: flip(sample), tmp_path / "out", **options)
     before, after = column(source, "label", **options), column(tmp_path / "out", "label", masks=True)
     assert [torch.equal(a["masks"].flip(2), b["masks"]) for a, b in zip(before, after, strict=True)] == [
