@@ -62,7 +62,7 @@ def excluded(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Spl
     }
     if not (kept := without_empty(kept, warning=True)):
         raise OptionError(
-            "exclude leaves no image. It names the samples to leave out, and include those to keep."
+            "exclude leaves no image. It names the samples to leave out, and include= those to keep."
         )
     return with_notes(kept, notes)
 

@@ -52,7 +52,7 @@ def select(found: Splits, source_keys: Sequence[str], spec: LoaderSpec) -> Split
         found = relabelled(found, source_keys, spec)
         absent = [name for name in absent if not _has_class(found, name)]
     if absent:
-        text = f"The data lacks {counted(len(absent), 'class')} that classes names."
+        text = f"The data lacks {counted(len(absent), 'class')} that classes= names."
         found = with_notes(found, [Note(text, absent, warning=True)])
     if spec.limit:
         found = {split: _limited(index, spec.limit) for split, index in found.items()}
@@ -129,7 +129,7 @@ def _with_classes(found: Splits, given: tuple[str, ...]) -> tuple[Splits, list[s
             raise OptionError(f"classes names {name!r}, which the data lacks.{hint}")
     chosen = without_empty({split: _renumbered(index, known, given) for split, index in found.items()}, True)
     if not chosen or set(known) & set(given) <= {BACKGROUND}:
-        raise OptionError(f"No image is of a class that classes names. The data has {some_of(known)}.")
+        raise OptionError(f"No image is of a class that classes= names. The data has {some_of(known)}.")
     return chosen, absent
 
 
@@ -142,7 +142,7 @@ def _has_class(found: Splits, name: str) -> bool:
 
 
 def _renumbered(index: Index, known: tuple[str, ...], classes: tuple[str, ...]) -> Index:
-    why, old = "of a class that classes does not name", index.labels
+    why, old = "of a class that classes= does not name", index.labels
     if isinstance(old, Boxes):
         boxes = old.renumbered(with_classes(np.arange(len(known)), known, classes), len(classes))
         lost = len(old.labels) - len(boxes.labels)
@@ -152,7 +152,7 @@ def _renumbered(index: Index, known: tuple[str, ...], classes: tuple[str, ...]) 
     index = replace(index, labels=labels, classes=classes)
     if old.ndim > 1:
         return index.with_notes(
-            left_out("tag", "that classes does not name", sorted(set(known) - set(classes)), False)
+            left_out("tag", "that classes= does not name", sorted(set(known) - set(classes)), False)
         )
     return index.only((old == UNLABELLED) | (labels != UNLABELLED), why)
 
@@ -180,7 +180,7 @@ def _weighted(index: Index, sampling: str) -> Index:
     if not index.classes or (index.masks and index.masks.classes):
         raise OptionError(
             'sampling="balanced" needs a class for each image, and these have none. Give labels=, or the '
-            "name of a column of weights in sampling."
+            "name of a column of weights in sampling=."
         )
     if is_held_out:
         return index

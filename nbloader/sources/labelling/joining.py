@@ -384,7 +384,7 @@ def _with_table(files: Files, labelled: Labelled, entries: Entries, used: np.nda
         ):
             text = (
                 "The samples are in order of key, and the label file's rows are not. For positions, as for a "
-                "Subset or for predictions, use dataset.to_pandas(), or give a DataFrame as labels."
+                "Subset or for predictions, use dataset.to_pandas(), or give a DataFrame as labels=."
             )
             labelled = labelled.with_notes([Note(text)])
     return labelled if entries.columns is None else replace(labelled, columns=entries.columns.only(entry_of))
