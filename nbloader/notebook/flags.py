@@ -13,12 +13,21 @@ from typing import Any, NamedTuple
 
 from nbloader.errors import OptionError, did_you_mean
 from nbloader.options import kinds
-from nbloader.options.serialize import SHARD_RANGE, Namespace, could_be_a_name, evaluate, from_text
+from nbloader.options.serialize import (
+    SHARD_RANGE,
+    Namespace,
+    could_be_a_name,
+    evaluate,
+    from_text,
+    takes_python,
+)
 from nbloader.options.spec import Option
 
 _TRUTHS = {"true": True, "false": False}
 #: Beside a range, braces such as {train,val} name shards too.
 _SHARD_CHOICES = re.compile(r"\{[\w.-]*(,[\w.-]*)+\}")
+#: In Python such as transforms["train"] or make('a'), the quotes belong to the expression.
+_HAS_STRINGS = re.compile(r"""[\w.]+[(\[]([^'{$]*|[^"{$]*)""")
 _VARIABLE = re.compile(r"\$([^\W\d]\w*)")
 _ATTRIBUTE = re.compile(r"\.(\w+)")
 
@@ -161,7 +170,8 @@ def parse(line: str, options: Iterable[Option], namespace: Namespace) -> ParsedL
 
 def value_of(option: Option, word: Word, namespace: Namespace) -> Any:
     """Returns the checked value that a word gives an option."""
-    value = from_text(option, word.value, namespace) if word.is_text else word.value
+    text = word.typed if takes_python(option) and _HAS_STRINGS.fullmatch(word.typed) else word.value
+    value = from_text(option, text, namespace) if word.is_text else word.value
     return None if value is None and option.default is None else option.kind.checked(option.flag, value)
 
 

@@ -95,9 +95,9 @@ def from_text(option: Option, text: str, namespace: Namespace) -> Any:
         return text
     if could_be_a_name(option, text, namespace):
         return text if os.path.exists(text) and not isinstance(kind, kinds.Fields) else variable
-    if isinstance(kind, kinds.Views) and _items(text) and set(_items(text)) <= set(PRESETS) and not variable:
-        return _items(text)
-    if isinstance(kind, kinds.Function | kinds.Transform | kinds.Views):
+    if isinstance(kind, kinds.Views) and _names_views(text, variable):
+        return tuple(from_text(OPTIONS["transform"], name, namespace) for name in _items(text))
+    if takes_python(option):
         return evaluate(text, namespace, kind.words)
     if isinstance(kind, kinds.Masks) and text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -108,13 +108,24 @@ def from_text(option: Option, text: str, namespace: Namespace) -> Any:
     if isinstance(kind, kinds.Fields):
         return variable if text not in FIELDS and _takes(kind, variable) else _fields(text)
     if isinstance(kind, kinds.Names):
-        return (
-            variable if text not in FIELDS and isinstance(variable, list | tuple | Mapping) else _items(text)
-        )
+        is_variable = text not in FIELDS and isinstance(variable, list | tuple | Mapping)
+        return variable if is_variable else _items(text)
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return namespace.get(text, text)
+
+
+def takes_python(option: Option) -> bool:
+    """Tells whether an option's text is evaluated, unless it is one of the option's words."""
+    return isinstance(option.kind, kinds.Function | kinds.Transform | kinds.Views)
+
+
+def _names_views(text: str, variable: Any) -> bool:
+    """Tells whether the text lists presets and variables, as `simclr,my_transform` does."""
+    if text in PRESETS:
+        return not isinstance(variable, int | list | tuple)
+    return "," in text and bool(_items(text)) and all(name.isidentifier() for name in _items(text))
 
 
 def could_be_a_name(option: Option, text: str, namespace: Namespace) -> bool:
@@ -238,6 +249,8 @@ def _code_for(name: str, value: Any) -> str:
     is_short = is_literal and (len(value) <= _SHORT or name == "classes") and not any(map(callable, value))
     if not is_short and (variable := _variable_for(value)):
         return variable
+    if name == "views" and callable(value) and (item := _item_for(value)):
+        return item  # The studio has tuned another view, so no variable holds the whole list.
     if is_literal and isinstance(value, Mapping):
         pairs = (f"{_code_for(name, key)}: {_code_for(name, item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
@@ -266,8 +279,13 @@ def _variable_for(value: Any) -> str | None:
         if type(held) is dict and name != "Out":  # a transform for each split, as tutorials have them
             for key in (key for key, item in held.items() if item is value and isinstance(key, str)):
                 return f"{name}[{key!r}]"
-    for name, held in variables.items():  # one of a list of views, of which the studio has tuned another
-        if type(held) in (list, tuple) and len(held) <= _SHORT and callable(value):
+    return None
+
+
+def _item_for(value: Any) -> str | None:
+    """Returns an expression that takes this very object from one of the user's short lists."""
+    for name, held in _users_namespace().items():
+        if type(held) in (list, tuple) and len(held) <= _SHORT and not name.startswith("_"):
             for place in (place for place, item in enumerate(held) if item is value):
                 return f"{name}[{place}]"
     return None

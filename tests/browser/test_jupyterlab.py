@@ -115,6 +115,8 @@ def test_on_a_small_screen_an_error_is_in_view_and_enter_tries_again(lab, pets):
     lab.page.set_viewport_size({"width": 1366, "height": 768})
     builder = lab.run(f"%load_dataset {pets} --ui --size 32 --name small").locator(".nbl")
     expect(builder).to_contain_text("30 images")
+    first, last = (builder.get_by_label(name, exact=True).bounding_box() for name in ("Variable", "Shuffle"))
+    assert first["y"] == last["y"]
     builder.get_by_text("More options").click()
     builder.get_by_role("tab", name="Images").click()
     field = builder.get_by_label("Eval transform")

@@ -39,6 +39,11 @@ def test_the_studio_takes_a_typed_size_stays_in_view_and_says_when_it_waits(lab)
     expect(lowest).to_be_in_viewport(ratio=1)
     expect(picture).to_be_in_viewport(ratio=0.99)
 
+    steps = studio.locator(".nbl-step-list")
+    steps.evaluate("list => list.scrollTo(0, 0)")
+    studio.locator(".nbl-steps > .widget-dropdown select").select_option(label="Erasing")
+    expect(steps.locator(".nbl-step", has_text="Erasing")).to_be_in_viewport(ratio=0.9)
+
     size = studio.locator(".nbl-slider input").first
     click(size)
     lab.page.keyboard.press("Control+a")

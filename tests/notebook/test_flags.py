@@ -132,6 +132,32 @@ def test_mistakes_name_the_cause(line, message):
         parse(line)
 
 
+def test_quotes_inside_an_expression_belong_to_it():
+    namespace = {"by_split": {"train": abs, "a b": min, 1: max}, "train": 1}
+    for word, wanted in [
+        ('by_split["train"]', abs),
+        ("by_split.get('a b')", min),
+        ("\"by_split['train']\"", abs),
+        ("by_split[\"'train'\"]", abs),
+        ("by_split[train]", max),
+    ]:
+        assert (
+            load_dataset.parse(None, f"pets --transform {word}", None, namespace).options["transform"]
+            is wanted
+        )
+
+
+def test_a_list_of_views_mixes_presets_and_variables():
+    def views(text):
+        namespace = {"own": abs, "letterbox": min, "train": NAMESPACE["df"]}
+        return load_dataset.parse(None, f"pets --views {text}", None, namespace).options["views"]
+
+    assert views("simclr,own,letterbox") == ("simclr", abs, min)
+    assert views("train") == ("train",)
+    with pytest.raises(NbloaderError, match=r"no variable or preset .* named 'simclear'\. Did you mean"):
+        views("mae,simclear")
+
+
 def test_a_variable_gives_way_to_a_file_but_not_to_the_newest_preset(tmp_path, monkeypatch):
     assert parse("pets --labels df")[1]["labels"] is NAMESPACE["df"]
     monkeypatch.chdir(write_files(tmp_path, {"df": "", "names/x": ""}))

@@ -94,11 +94,9 @@ class Panel:
         with self.lock:
             self._still_output = display(self._still, raw=True, display_id=True)
 
-    def set_still(self, png: bytes | None, about: str, html: markup.Html | None = None) -> None:
-        """Sets what a saved notebook keeps: `html`, or else the picture. It is hidden while we are alive."""
-        self._still = self._still_of(html or (markup.picture(png) if png else markup.join(about)), about)
-        if png:
-            self._still["image/png"] = png
+    def set_still(self, png: bytes, about: str, html: markup.Html) -> None:
+        """Sets what a saved notebook keeps, in three forms. It is hidden while the widget is alive."""
+        self._still = self._still_of(html, about) | {"image/png": png}
         if self._still_output:
             self._still_output.update(self._still, raw=True)
 

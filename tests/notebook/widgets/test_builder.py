@@ -14,7 +14,9 @@ from nbloader.options import kinds
 from nbloader.options.spec import OPTIONS, LoaderSpec
 from nbloader.storage.cache import listings
 from nbloader.storage.opening import open_folder
+from tests.support.fault_proxy import FaultProxy
 from tests.support.images import textured, write_classes, write_files
+from tests.support.made_up_s3 import MadeUpS3
 from tests.support.widgets import press, text_of, until
 
 
@@ -282,18 +284,19 @@ def test_browsing_from_the_buckets_to_a_source(shell, pets_in_s3):
     assert "30 images" in text_of(builder.card)
 
 
-def test_a_large_prefix_opens_with_one_request_a_page(shell, s3, proxy, tmp_path):
-    source = s3.upload(write_files(tmp_path, {f"{number:04}.jpg": "x" for number in range(1003)}))
-    browser = open_builder(shell, None, {"endpoint": proxy.endpoint}, "loader").browser
-    browser.go(source)
-    assert len(names_in(browser)) == 1000
-    requests = proxy.requests
-    press(browser, browser.next)
-    assert names_in(browser) == ["1000.jpg", "1001.jpg", "1002.jpg"]
-    assert proxy.requests == requests + 1
-    assert browser.next.disabled
-    press(browser, browser.previous)
-    assert names_in(browser)[0] == "0000.jpg"
+def test_a_large_prefix_opens_with_one_request_a_page(shell):
+    objects = {f"data/{number:04}.jpg": b"x" for number in range(1003)}
+    with MadeUpS3(objects) as server, FaultProxy(server.endpoint) as proxy:
+        browser = open_builder(shell, None, {"endpoint": proxy.endpoint}, "loader", in_s3=False).browser
+        browser.go("s3://bucket/data")
+        assert len(names_in(browser)) == 1000
+        requests = proxy.requests
+        press(browser, browser.next)
+        assert names_in(browser) == ["1000.jpg", "1001.jpg", "1002.jpg"]
+        assert proxy.requests == requests + 1
+        assert browser.next.disabled
+        press(browser, browser.previous)
+        assert names_in(browser)[0] == "0000.jpg"
 
 
 def test_typing_works_where_buckets_may_not_be_listed(shell, pets_in_s3, proxy):

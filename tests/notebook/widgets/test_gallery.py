@@ -377,3 +377,12 @@ def test_paging_and_closing_leave_no_widgets(run, many):
     assert len(live) == count
     gallery.close()
     assert set(live) == before
+
+
+def test_losses_that_are_still_tensors_read_and_sort_as_numbers(run, pets):
+    loader = nbloader.load(pets, limit=3)
+    losses = list(torch.tensor([0.5, 2.25, 10.0], requires_grad=True) * 1)
+    table = pd.DataFrame({"key": loader.dataset.to_pandas()["key"], "loss": pd.Series(losses, dtype=object)})
+    gallery = run("%browse loader --table table", loader=loader, table=table)
+    choose(gallery, sort_by="Sort by loss")
+    assert [dict(each.captions)["loss"] for each in gallery.grid.shown] == ["10", "2.25", "0.5"]

@@ -163,6 +163,7 @@ def test_new_images_and_the_class_filter_keep_to_the_loaders_rows(studio_on, loa
     studio.runner.wait()
     assert studio.rendering.rows == [4, 5, 6]
     assert {tile.title for tile in studio.rendering.sheet.tiles} == {"original: bird", ""}
+    assert text_of(studio.titles) == "original: bird" * 3
 
 
 def test_one_image_after_each_step_ends_in_the_grids_tile(studio_on, loader):

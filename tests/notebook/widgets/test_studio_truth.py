@@ -183,6 +183,7 @@ def test_a_shared_dataset_is_warned_of_before_apply(studio_on, shell, pets):
     shell.user_ns.update(dataset=dataset, train=train, val=val, loader=DataLoader(train))
     warning = text_of(studio_on(shell.user_ns["loader"]).shared)
     assert "also augments the other 6 images" in warning and "(in val)" in warning
+    assert "(in val)" in text_of(studio_on(nbloader.wrap(shell.user_ns["loader"])).shared)
     assert "other 20" in text_of(
         studio_on(DataLoader(dataset, sampler=SubsetRandomSampler(range(10)))).shared
     )
@@ -294,6 +295,7 @@ def test_masks_are_drawn_over_the_images_and_follow_the_steps(studio_on, tmp_pat
     write_files(tmp_path, {"images/a.png": Image.new("RGB", (64, 64)), "masks/a.png": Image.fromarray(mask)})
     options = {"masks": tmp_path / "masks", "classes": ["sky", "road"], "transform": "none"}
     studio = studio_on(nbloader.load(tmp_path / "images", **options))
+    assert [label for label, _ in studio.only_class.options] == ["All classes"]  # No image has a class.
     add(studio, "RandomHorizontalFlip")
     slide(studio, "Horizontal flip", "chance", 1)
     original, flipped, *_ = studio.rendering.sheet.tiles

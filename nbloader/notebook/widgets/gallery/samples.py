@@ -168,7 +168,7 @@ class GallerySamples:
         self._hashes = np.concatenate(hashes)
         self._starts = [0, *accumulate(len(split.rows) for split in self.splits)]
         self._folded = [key if key.islower() and key.isascii() else _folded(key) for key in self.keys]
-        self.classes = list(dict.fromkeys(name for split in splits for name in _image_classes(split.dataset)))
+        self.classes = list(dict.fromkeys(name for split in splits for name in image_classes(split.dataset)))
         self.table_columns = {} if table is None else self._joined(table)
         own = (name for split in splits for name in split.dataset.index.columns)
         self.column_names = [name for name in dict.fromkeys([*self.table_columns, *own]) if name != KEY]
@@ -348,7 +348,7 @@ class GallerySamples:
                 ):
                     values = np.append(series.to_numpy(float, na_value=np.nan), np.nan)
                 else:
-                    values = object_array([*series.tolist(), None])
+                    values = object_array([*map(_unboxed, series.tolist()), None])
                     values[:-1][series.isna().to_numpy()] = None
                 columns[name] = values[positions]
         return columns
@@ -383,6 +383,11 @@ def _hashes(keys: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(hash, map(composed, keys)), np.int64, len(keys))
 
 
+def _unboxed(value: Any) -> Any:
+    """Returns the number in a tensor or array that holds just one, as a list of losses has them."""
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
 def _number_text(number: float) -> str:
     """Gives four digits, but for large numbers, which are most often ids or counts."""
     if np.isnan(number):
@@ -394,7 +399,7 @@ def _folded(text: str) -> str:
     return composed(text).casefold()
 
 
-def _image_classes(dataset: ImageDataset) -> Sequence[str]:
+def image_classes(dataset: ImageDataset) -> Sequence[str]:
     """Returns the classes that the index knows for each image, which those of mask files are not."""
     index = dataset.index
     return () if index.masks is not None and index.masks.classes else index.classes[dataset.has_boxes :]
@@ -413,7 +418,7 @@ def _class_places(split: SplitRows, places: dict[str, int]) -> np.ndarray:
 
 
 def _as_numbers(values: np.ndarray) -> np.ndarray | None:
-    """Returns the values as floats if all are numbers, such as the tensors that a loss gives."""
+    """Returns the values as floats if all are numbers."""
     if values.dtype != object:
         return values.astype(float) if values.dtype.kind in "iuf" else None
     if any(isinstance(value, str | bool | np.bool_) for value in values):

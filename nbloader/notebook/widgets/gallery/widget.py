@@ -27,6 +27,7 @@ from nbloader.notebook.widgets.panel import Panel
 from nbloader.options.kinds import is_report
 from nbloader.options.spec import SPLITS
 from nbloader.reports import markup, tiles
+from nbloader.reports.preview import Preview
 from nbloader.resources import ThreadPool
 from nbloader.sources.files import composed
 
@@ -262,7 +263,8 @@ class Gallery(Panel):
         if self._thumbnails:
             self._thumbnails.request(filtered.numbers[filtered.page(page + 1)].tolist())
         if is_first and drawn:
-            self.set_still(tiles.png(tiles.sheet(drawn[:_STILL_TILES], _STILL_COLUMNS)), "The first images.")
+            still = Preview(drawn[:_STILL_TILES], _STILL_COLUMNS, tiles.SIDE, "", {})
+            self.set_still(still.png, "The first images.", markup.Html(still._repr_html_()))
 
     def _show_original(self) -> None:
         if not (self.loaded and (opened := self.loaded.opened)):

@@ -17,7 +17,7 @@ from nbloader.decode.forms import as_pil, describe
 from nbloader.errors import DecodeError, OptionError
 from nbloader.formatting import counted
 from nbloader.loader.dataset import ours
-from nbloader.notebook.widgets.gallery.samples import rows_with_class
+from nbloader.notebook.widgets.gallery.samples import image_classes, rows_with_class
 from nbloader.notebook.widgets.jobs import Job
 from nbloader.notebook.widgets.studio.draws import SteadyDraws, is_contained
 from nbloader.notebook.widgets.studio.steps import ImageForm, Step, transforms_of
@@ -28,7 +28,6 @@ from nbloader.reports.entries import entries_in
 from nbloader.reports.gathering import original_tile
 from nbloader.reports.labelling import LegibleNames, labelled_tile
 from nbloader.sample import Sample
-from nbloader.sources.boxes import Boxes
 from nbloader.timing import StageTimer
 from nbloader.transforms.failures import UserCodeError
 from nbloader.transforms.steps import ViewTransforms, is_albumentations, name_of
@@ -196,9 +195,8 @@ class PipelineAdapter(DatasetAdapter):
         self.assign(self._first_assigned)  # A preset goes by its name, so that to_magic() can spell it again.
 
     def class_choices(self) -> Sequence[int]:
-        labels = self.dataset.index.labels
-        is_classified = isinstance(labels, Boxes) or labels.dtype.kind == "i" or labels.ndim > 1
-        return range(self.dataset.has_boxes, len(self.dataset.index.classes) * is_classified)
+        first = int(self.dataset.has_boxes)  # Class 0 of boxes is the background.
+        return range(first, first + len(image_classes(self.dataset)))
 
     def rows_of(self, number: int) -> np.ndarray:
         return self.rows[rows_with_class(self.dataset.index, number)[self.rows]]

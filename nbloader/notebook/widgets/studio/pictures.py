@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from nbloader.reports import markup, tiles
+from nbloader.reports.preview import Preview
 
 _TITLE_BAND = 26  # pixels below each row, which still hold a line of text when the picture is halved
 _BINS = 48
@@ -53,9 +54,10 @@ class TileSheet(NamedTuple):
         caption = markup.muted(self.caption) if self.caption else ""
         return markup.join(markup.legend(tiles.legend_of(self.tiles)), caption)
 
-    def png(self) -> bytes:
-        """Returns the picture with its words drawn in, for a saved notebook."""
-        return tiles.png(tiles.sheet(self.tiles, self.columns, self.side, self.caption))
+    def still(self) -> Preview:
+        """Returns the tiles as a saved notebook keeps them, with titles that stay legible in any pane."""
+        is_grid = not all(tile.title for tile in self.tiles)
+        return Preview(self.tiles, self.columns, self.side, self.caption, {}, self.columns if is_grid else 1)
 
 
 def histograms(samples: list[np.ndarray], sizes: set[tuple[int, int]]) -> markup.Html:

@@ -291,9 +291,10 @@ class Studio(Panel):
         self._show_rules()
         if self._needs_still:
             self._needs_still = False
-            png, about = rendering.sheet.png(), "Each original beside its augmentations."
+            still = rendering.sheet.still()
             steps = ", ".join(name_of(step.core) for step in self.step_list.steps if step.is_on)
-            self.set_still(png, about, markup.join(markup.picture(png), markup.block(markup.code(steps))))
+            html = markup.join(markup.Html(still._repr_html_()), markup.block(markup.code(steps)))
+            self.set_still(still.png, "Each original beside its augmentations.", html)
 
     def _show_failure(self) -> None:
         self.drawn.add_class("nbl-stale")
