@@ -1,5 +1,6 @@
 """`load` and `load_splits`, which go from a source and its options to loaders."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from nbloader.errors import Note, OptionError, warn_of
 from nbloader.loader.dataset import ImageDataset
 from nbloader.loader.loader import Loader, Origin
 from nbloader.machine import cores_of_rank
-from nbloader.options.spec import HELD_OUT, LoaderSpec, Source
+from nbloader.options.spec import HELD_OUT, OPTIONS, LoaderSpec, Source
 from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import Index
 from nbloader.transforms.evaluation import transform_for
@@ -22,7 +23,7 @@ def load(source: Source, **options: Any) -> Loader:
 
     `%load_dataset?` lists the options, and so does docs/magics.md.
     """
-    spec = LoaderSpec.of(source, options)
+    spec = _spec(source, options)
     loader = _loader(one_split(_splits(spec, all_splits=False), spec), spec, among_splits=False)
     warn_of(loader.notes)
     return loader
@@ -34,7 +35,7 @@ def load_splits(source: Source, **options: Any) -> dict[str, Loader]:
     It takes the options of `load`. `transform`, `shuffle`, `drop_last`, `sampling`, `views` and
     `batch_transform` go to the training loader only.
     """
-    loaders = build_loaders(LoaderSpec.of(source, options))
+    loaders = build_loaders(_spec(source, options))
     warn_of(note for loader in loaders.values() for note in loader.notes)
     return {split or "train": loader for split, loader in loaders.items()}
 
@@ -61,6 +62,15 @@ def check_options(spec: LoaderSpec) -> None:
             f"sampling={spec.sampling!r} draws at random, so it does not combine with shuffle=False. "
             "Leave one of them out."
         )
+
+
+def _spec(source: Source, options: dict[str, Any]) -> LoaderSpec:
+    for name in options.keys() & inspect.signature(Loader).parameters.keys() - OPTIONS.keys():
+        raise OptionError(
+            f"There is no option {name!r}. It is DataLoader's, so pass it to "
+            f"nbloader.Loader(nbloader.ImageDataset(source, transform), batch_size, {name}=...)."
+        )
+    return LoaderSpec.of(source, options)
 
 
 def _splits(spec: LoaderSpec, *, all_splits: bool) -> dict[str | None, Index]:

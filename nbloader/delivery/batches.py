@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from nbloader.errors import BatchError
 
@@ -100,8 +101,19 @@ def snapshot(batch: Any) -> Any:
         return batch.clone()
     if isinstance(batch, np.ndarray):
         return batch.copy()
-    rebuilt = _rebuilt(batch, lambda _, part: snapshot(part))
-    return copy.copy(batch) if rebuilt is batch and isinstance(batch, list) else rebuilt
+    if (rebuilt := _rebuilt(batch, lambda _, part: snapshot(part))) is not batch:
+        return rebuilt
+    attributes = getattr(batch, "__dict__", {})
+    arrays = {name: part for name, part in attributes.items() if isinstance(part, torch.Tensor | np.ndarray)}
+    if arrays and not isinstance(batch, type):  # a batch class of the user's own
+        batch = copy.copy(batch)
+        vars(batch).update(snapshot(arrays))
+    return copy.copy(batch) if isinstance(batch, list) else batch
+
+
+def may_refill(loader: Any) -> bool:
+    """Whether a DataLoader's next batch could overwrite the last. Workers and torch's collation copy."""
+    return not (loader.num_workers or loader.collate_fn is default_collate)
 
 
 def _rebuilt(batch: Any, changed: Callable[[Any, Any], Any]) -> Any:

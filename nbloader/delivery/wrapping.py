@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from nbloader.delivery.batches import Batch, apply_batch_transform, foreign_batches, keys_in
+from nbloader.delivery.batches import Batch, apply_batch_transform, foreign_batches, keys_in, may_refill
 from nbloader.delivery.prefetch import BatchIterator, Prefetcher, PrefetchingLoader
 from nbloader.delivery.selection import Fields, FieldsOrPositions, Selection
 from nbloader.delivery.transfer import Placement, check_device
@@ -160,9 +160,9 @@ class StatefulWrappedLoader(WrappedLoader):
 
 
 def _may_refill(loader: Any) -> bool:
-    """Whether fetching a batch ahead could overwrite the one before. torch's own collation makes new ones."""
+    """Whether fetching a batch ahead could overwrite the one before."""
     is_stock = isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torch")
-    return not (is_stock and (loader.num_workers or loader.collate_fn is default_collate))
+    return not is_stock or may_refill(loader)
 
 
 def _arguments_of(loader: Any) -> dict[str, Any]:

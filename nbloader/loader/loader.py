@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, IterableDataset, Subset
 
-from nbloader.delivery.batches import Batch, foreign_batches
+from nbloader.delivery.batches import Batch, foreign_batches, may_refill, snapshot
 from nbloader.delivery.prefetch import Prefetcher, PrefetchingLoader
 from nbloader.delivery.transfer import HOST, Placement, check_device
 from nbloader.errors import Note, OptionError, StateError, warn
@@ -155,7 +155,7 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
     def _epoch(self, placement: Placement) -> Generator[Batch, None, None]:
         """Yields the next epoch's batches. The position moves only when the loop receives one."""
         if self._order is None:
-            yield from foreign_batches(self._get_iterator())
+            yield from foreign_batches(self._get_iterator(), copied=may_refill(self))
             return
         run = EpochRun(self._tracker, is_sharded=self._order.is_sharded)
         self.padding, self.last_padding = [], 0
@@ -163,11 +163,15 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
             self._base.memory.open_for(self)
             self._base.memory.begin_pass()
         may_end_early = self._base is not None and self._base.spec.on_error == "skip"
+        # The user's collate_fn may refill one buffer, while the batch before is still on its way.
+        runs_ahead = may_end_early or placement.device is not None or placement.pin
+        copies = runs_ahead and self._collates_by_users_code
         padding: dict[int, list[str]] = {}  # by position
         batches = self._batches(self._plans(run.start), run.start, placement, self._threads)
         with closing(run), closing(batches):
             for batch in batches:
                 batch.last = None if may_end_early and not batch.last else batch.last
+                batch.value = snapshot(batch.value) if copies else batch.value
                 noted = Batch(None, batch.keys, position=batch.position, padding=batch.padding)
                 batch.on_delivery = partial(_note_delivery, weakref.ref(self), run, padding, noted)
                 batch.on_end_seen = run.spend
@@ -180,6 +184,10 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
             batcher = cast(BatchSampler, self.batch_sampler)
             return self._order.plans(start, batcher.batch_size, batcher.drop_last)
         return cast(ForeignSampler, self._order).plans(start)
+
+    @property
+    def _collates_by_users_code(self) -> bool:
+        return bool(self.collate_fn.custom) if isinstance(self.collate_fn, Collate) else may_refill(self)
 
     @property
     def _threads(self) -> int:
@@ -264,16 +272,16 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
-        return state.saved(self._tracker.current, self._identity(), self._is_corrected)
+        current = self._tracker.current
+        first = self._order.first_indices(current) if isinstance(self._order, ForeignSampler) else []
+        return state.saved(current, self._identity(), self._is_corrected, first)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tracker.restore(state.restored(state_dict, self._identity(), self._is_corrected))
+        position = state.restored(state_dict, self._identity(), self._is_corrected)
+        self._tracker.restore(position)
         self.prefetcher.forget_passes()
-        if isinstance(self._order, ForeignSampler) and self._order.has_own_generator:
-            warn(
-                "The sampler has a generator of its own, which the state does not hold, so its order differs "
-                "from the saved run's unless you restore that too. Leave generator= out, or use sampling=."
-            )
+        if isinstance(self._order, ForeignSampler):
+            self._order.resume(position, state_dict.get("first", []))
 
     @property
     def _is_corrected(self) -> bool:
@@ -327,10 +335,8 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
     def to_code(self) -> str:
         """Returns the Python call that builds this loader again, with the fields and device last used."""
         origin, spec = self._require_origin(), self.spec
-        fields, device = (
-            self.prefetcher.used_fields or spec.fields,
-            self.prefetcher.used_device or spec.device,
-        )
+        fields = self.prefetcher.used_fields or spec.fields
+        device = self.prefetcher.used_device or spec.device
         return serialize.to_code(spec.replace(fields=fields, device=device), origin.split_of_many)
 
     def _require_origin(self) -> Origin:

@@ -11,12 +11,13 @@ import numpy as np
 import torch.distributed
 from torch.utils.data import BatchSampler, DistributedSampler, Sampler, SequentialSampler
 
-from nbloader.errors import OptionError
+from nbloader.errors import OptionError, warn
 from nbloader.loader.state import EpochRun, EpochTracker, Position
 from nbloader.machine import in_process_group
 from nbloader.randomness import mix, permutation, seeded_globals, weighted_draws
 
 _BATCH, _SAMPLER = -1, -2  # in the place of a row, so that these seeds are no sample's
+_FIRST_INDICES = 8
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -162,17 +163,30 @@ class ForeignSampler:
             hasattr(sampler, name) for sampler in self._layers() for name in ("num_replicas", "num_processes")
         )
         self.is_sharded = distributed and not shards_itself
+        self._shards_itself = shards_itself
         self._drops_last = getattr(batch_sampler, "drop_last", False)
+        self._first: dict[int, list[int]] = {}  # the indices with which each epoch began
+        self._resumed: Position | None = None
 
     def __len__(self) -> int:
         batches, world = len(self._batch_sampler), self._rank_and_world()[1]
         return batches // world if self._drops_last else -(-batches // world)
 
-    @property
-    def has_own_generator(self) -> bool:
-        """Whether its order rests on a generator that no saved state holds."""
+    def first_indices(self, position: Position) -> list[int]:
+        """Returns how an epoch that is under way began, unless each rank may have an order of its own."""
+        is_ranks_own = self._shards_itself or (in_process_group() and not self.is_sharded)
+        return list(self._first.get(position.epoch, [])) if position.position and not is_ranks_own else []
+
+    def resume(self, position: Position, first_indices: list[int]) -> None:
+        """Warns if the saved run's order will not come again: now, or once the sampler has shown it."""
+        self._first, self._resumed = {position.epoch: list(first_indices)}, position
         values = (value for sampler in self._layers() for value in getattr(sampler, "__dict__", {}).values())
-        return any(isinstance(value, _GENERATORS) for value in values)
+        if any(isinstance(value, _GENERATORS) for value in values):
+            self._resumed = None
+            warn(
+                "The sampler has a generator of its own, which the state does not hold, so its order differs "
+                "from the saved run's unless you restore that too. Leave generator= out, or use sampling=."
+            )
 
     def plans(self, start: Position) -> Iterator[BatchPlan]:
         for plan, following in pairwise(chain(self._shared_out(self._sampled(start)), [None])):
@@ -199,12 +213,22 @@ class ForeignSampler:
             if batch is None:
                 return
             indices, repeats = list(map(int, batch)), []
+            if number == 0:
+                self._note_beginning(start, indices[:_FIRST_INDICES])
             for index in indices:
                 repeats.append(int(seen[index]))
                 seen[index] += 1
             position += len(indices)
             if position > start.position:
                 yield BatchPlan(indices, repeats, _batch_seed(start, number), position)
+
+    def _note_beginning(self, start: Position, indices: list[int]) -> None:
+        saved, self._first[start.epoch] = self._first.get(start.epoch, []), indices
+        if start == self._resumed and any(map(operator.ne, saved, indices)):
+            warn(
+                "The sampler gives another order than in the saved run, so this epoch repeats some samples "
+                "and misses others. Restore the sampler's own state too, as with its set_epoch."
+            )
 
     def _shared_out(self, plans: Iterator[BatchPlan]) -> Iterator[BatchPlan]:
         """Each step takes a batch for every rank. Only a custom batch sampler's batches are kept whole."""

@@ -112,16 +112,22 @@ class Identity(NamedTuple):
     order: str
 
 
-def saved(position: Position, identity: Identity, is_corrected: bool) -> dict[str, Any]:
-    """`is_corrected` says that the first release read this source as other samples."""
+def saved(position: Position, identity: Identity, is_corrected: bool, first: list[int]) -> dict[str, Any]:
+    """Returns a loader's state. The first release ignores the entries after `check`.
+
+    `is_corrected` says that it read this source as other samples. `first` holds the indices with which a
+    sampler of the user's began the epoch.
+    """
     state = {"version": VERSION, **identity._asdict(), **position._asdict()}
-    return state | {"check": _check(state)} | ({"corrected": True} if is_corrected else {})
+    later = {"corrected": is_corrected, "first": first}
+    return state | {"check": _check(state)} | {name: value for name, value in later.items() if value}
 
 
 def restored(state: Any, identity: Identity, is_corrected: bool) -> Position:
     _require_sound(state)
     position = Position(*(state[name] for name in Position._fields))
-    if is_corrected and "corrected" not in state and (state["data"], state["order"]) != identity[::2]:
+    is_read_otherwise = (state["data"], state["order"]) != (identity.data, identity.order)
+    if is_corrected and "corrected" not in state and is_read_otherwise:
         warn(
             f"The state was saved when this source was read as {state['samples']:,} samples. It is now "
             f"read as {identity.samples:,} (see loader.notes), so epoch {position.epoch} starts anew."

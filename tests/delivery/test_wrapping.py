@@ -219,3 +219,17 @@ def test_it_goes_on_after_an_error_as_torch_does():
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert list(batches) == [6]
+
+
+def test_a_batch_class_that_is_refilled_gives_the_right_values():
+    class OwnBatch:
+        def __init__(self):
+            self.images = torch.zeros(1)
+
+    def batches():
+        batch = OwnBatch()
+        for number in range(4):
+            batch.images.fill_(number)
+            yield batch
+
+    assert [batch.images.item() for batch in wrap(batches())] == [0, 1, 2, 3]

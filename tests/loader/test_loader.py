@@ -302,3 +302,23 @@ def test_a_pass_goes_on_after_the_users_code_fails_on_one_batch(pets, option, nu
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert list(batches) == [6, 3]
+
+
+def test_a_buffer_that_the_users_code_refills_keeps_its_values_while_a_batch_is_made_ahead(pets):
+    buffer = torch.zeros(1)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (buffer.fill_(number) for number in range(4))
+
+    options = {"size": 8, "limit": 4, "batch_size": 1, "fields": "index", "shuffle": False}
+    skipping = nbloader.load(pets, on_error="skip", collate_fn=lambda rows: buffer.fill_(rows[0]), **options)
+    for loader in skipping, nbloader.Loader(Stream(), batch_size=None):
+        assert [batch.item() for batch in loader] == [0, 1, 2, 3]
+
+
+def test_an_argument_of_dataloaders_is_sent_to_the_loader(pets):
+    with pytest.raises(
+        nbloader.NbloaderError, match=r"no option 'pin_memory'.*Loader\(.*pin_memory=\.\.\.\)"
+    ):
+        nbloader.load(pets, pin_memory=True)

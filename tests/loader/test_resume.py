@@ -226,3 +226,30 @@ def test_a_released_state_opens_where_the_source_is_now_read_otherwise(pets):
     other.dataset.index = replace(other.dataset.index, is_corrected=True)
     with pytest.raises(StateError, match="had 20 samples"):
         other.load_state_dict(loader.state_dict())
+
+
+class CountingSampler(torch.utils.data.Sampler):
+    """Counts its own epochs, as many samplers that people write do."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(torch.randperm(12, generator=torch.Generator().manual_seed(self.epoch)).tolist())
+
+
+def test_a_sampler_that_resumes_in_another_order_is_said_and_a_restored_one_is_not(recwarn):
+    saved, forgetful, restored = (nbloader.Loader(range(12), 3, sampler=CountingSampler()) for _ in range(3))
+    assert sum(1 for _ in saved) == 4
+    batches = iter(saved)
+    next(batches)
+    state = saved.state_dict()
+
+    restored.load_state_dict(state)
+    restored.sampler.epoch = 1
+    assert restored.state_dict() == state
+    assert [batch.tolist() for batch in restored] == [batch.tolist() for batch in batches]
+    assert not recwarn.list
+    forgetful.load_state_dict(state)
+    with pytest.warns(NbloaderWarning, match="another order than in the saved run"):
+        next(iter(forgetful))
