@@ -12,6 +12,7 @@ from nbloader.machine import cores_of_rank
 from nbloader.options.spec import HELD_OUT, OPTIONS, LoaderSpec, Source
 from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import Index
+from nbloader.sources.masks.finding import stored_mask_follows
 from nbloader.transforms.evaluation import transform_for
 
 #: With more decoding threads than this, one interpreter's lock is the limit.
@@ -84,7 +85,10 @@ def _loader(index: Index, spec: LoaderSpec, *, among_splits: bool) -> Loader:
     if is_held_out and among_splits:
         own = spec.replace(shuffle=False, drop_last=False, batch_transform=None)
     doubts: list[Note] = []
-    transform = transform_for(index.split, spec, among_splits=among_splits, on_doubt=doubts.append)
+    stored_masks = is_held_out and stored_mask_follows(index, spec)
+    transform = transform_for(
+        index.split, spec, among_splits=among_splits, stored_masks=stored_masks, on_doubt=doubts.append
+    )
     dataset = ImageDataset.of(index, own, transform, doubts)
     automatic = min(cores_of_rank(), MOST_AUTO_WORKERS) if isinstance(own.num_workers, str) else None
     loader = Loader(

@@ -22,6 +22,7 @@ from nbloader.sample import Sample
 from nbloader.sources.boxes import Boxes
 from nbloader.sources.finding import find_samples, one_split
 from nbloader.sources.index import UNLABELLED, Index
+from nbloader.sources.masks.finding import stored_mask_follows
 from nbloader.storage.opening import open_file
 from nbloader.transforms.compiler import compile_transform
 from nbloader.transforms.evaluation import transform_for
@@ -75,7 +76,7 @@ class ImageDataset(Dataset[Any]):
         self.target_transform = None
         self.skipped: dict[str, str] = {}  # the reason for each key
         self.memory = _memory_cache(index, spec)
-        known = (*FIELDS, *["mask"] * (index.masks is not None), *index.extra_fields, *index.columns)
+        known = dict.fromkeys((*_own_fields(index), *index.extra_fields, *index.columns))
         for name in set(names_in(self.fields)) - set(known):
             hint = " Name the masks with masks=." if name == "mask" else did_you_mean(name, known)
             raise OptionError(f"There is no field {name!r}, only {', '.join(known):.300}.{hint}")
@@ -140,7 +141,11 @@ class ImageDataset(Dataset[Any]):
         if isinstance(value, str):
             value = transform_for(self.index.split, self.spec.replace(transform=value))
         if isinstance(value, str):
-            value = preset(value, self.spec, boxes=self.has_boxes, masks=self.index.masks is not None)
+            # A stored mask counts for "eval" alone, since "randaugment" has always run beside one.
+            masks = self.index.masks is not None or (
+                value == "eval" and stored_mask_follows(self.index, self.spec)
+            )
+            value = preset(value, self.spec, boxes=self.has_boxes, masks=masks)
         self._transform = value
         self._doubts: Sequence[Note] = ()
 
@@ -155,7 +160,7 @@ class ImageDataset(Dataset[Any]):
 
     def pipeline_with(self, transform: Any) -> Pipeline:
         index, wanted = self.index, dict.fromkeys(names_in(self.fields))
-        own = (*FIELDS, *["mask"] * (index.masks is not None))
+        own = _own_fields(index)
         stored = tuple(name for name in wanted if name in index.extra_fields and name not in own)
         compiled = compile_transform(
             transform, self.spec, index.split, boxes=self.has_boxes, stored_masks="mask" in stored
@@ -322,6 +327,11 @@ class _WarningList(list[Any]):
 
 # Its pickle calls `list`, which `torch.load` would refuse in a checkpoint that holds `dataset.targets`.
 torch.serialization.add_safe_globals([list])
+
+
+def _own_fields(index: Index) -> tuple[str, ...]:
+    """Returns the fields that win over a column or a stored field of the same name."""
+    return FIELDS if index.masks is None else (*FIELDS, "mask")
 
 
 def _memory_cache(index: Index, spec: LoaderSpec) -> MemoryCache:

@@ -41,6 +41,7 @@ def transform_for(
     spec: LoaderSpec,
     *,
     among_splits: bool = False,
+    stored_masks: bool = False,
     on_doubt: Callable[[Note], object] = _warn,
 ) -> Any:
     """Returns a preset's name or a transform. Among splits, `transform` is the training split's alone."""
@@ -50,7 +51,7 @@ def transform_for(
         given = spec.views[0] if is_held_out else view_transforms(spec)
     if is_held_out and (among_splits or is_auto):
         if _is_word(spec.eval_transform, "auto"):
-            given = for_evaluation(given, masks=bool(spec.masks), on_doubt=on_doubt)
+            given = for_evaluation(given, masks=stored_masks or bool(spec.masks), on_doubt=on_doubt)
         else:
             given = spec.eval_transform
     return letterbox(spec, flips=False) if is_held_out and _is_word(given, "letterbox") else given

@@ -47,7 +47,7 @@ def test_draws_match_their_weights():
 
 def test_balanced_draws_even_out_the_classes_and_spare_validation(pets):
     train, val = nbloader.load_splits(
-        pets, sampling="balanced", val_fraction=0.2, fields="label", size=8
+        pets, sampling="balanced", val_fraction=0.2, fields="label", size=8, seed=0
     ).values()
     drawn = Counter(train.dataset.targets[index] for _ in range(200) for index in train.sampler)
     assert max(drawn.values()) < 1.1 * min(drawn.values()) and list(val.sampler) == list(range(6))
