@@ -40,16 +40,18 @@ def file_at(location: str, spec: LoaderSpec) -> tuple[Store, ObjectRef] | None:
     folder, name = _split(location)
     if folder.endswith(":/"):
         return None
-    if not scheme_of(location):
-        is_folder = not os.path.isfile(location)
-    else:
-        is_folder = False
-        # S3 can hold both an object and a prefix of one name. A public object's bucket may refuse listings.
-        with suppress(SourceError):
-            is_folder = any(open_folder(location, spec).browse()[:2])
+    may_be_file = not _is_prefix(location, spec) if scheme_of(location) else os.path.isfile(location)
     store = open_folder(folder, spec)
-    ref = None if is_folder else store.stat(name)
+    ref = store.stat(name) if may_be_file else None
     return ref and (store, ref)
+
+
+def _is_prefix(location: str, spec: LoaderSpec) -> bool:
+    """S3 can hold both an object and a prefix of one name. A public object's bucket may refuse listings."""
+    with suppress(SourceError):
+        page = open_folder(location, spec).browse()
+        return bool(page.folders or page.files)
+    return False
 
 
 def open_file(location: str, spec: LoaderSpec) -> tuple[Store, ObjectRef]:

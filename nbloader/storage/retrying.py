@@ -1,74 +1,35 @@
-"""Retries, timeouts and a limit on the requests in flight, as a wrapper around any store.
+"""Retries and timeouts, as a wrapper around any store.
 
-The store inside makes one attempt at a time, and raises a StoreFault when that fails. Attempts run on
-threads, since no S3 library can break one off. One that stalls is left behind while a second, a hedge, is
-tried beside it. Whoever asked waits only on a future, which Ctrl-C can leave.
+The store inside makes one attempt at a time, and raises a StoreFault when that fails. scheduling.py runs the
+attempts on threads, so whoever asked waits only on a future, which Ctrl-C can leave.
 """
 
-import random
-import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from enum import Enum, auto
-from functools import lru_cache, partial
+from contextlib import contextmanager
+from functools import partial
 from queue import Empty
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from nbloader.errors import NbloaderError, ReadError, SourceError
-from nbloader.machine import usable_cores
 from nbloader.progress import wait_notice
-from nbloader.resources import PerProcess, ThreadPool, result_of
+from nbloader.resources import PerProcess, result_of
 from nbloader.storage.listing import Listing, ObjectRef
-from nbloader.storage.store import Connection, Page, ReadMonitor, ReadStats, RequestGroup, Store, StoreWrapper
+from nbloader.storage.scheduling import (
+    DELETE,
+    IDENTIFY,
+    LIST,
+    READ,
+    STAT,
+    WRITE,
+    RequestKind,
+    RequestScheduler,
+    RetriedRequest,
+    scheduler_of,
+)
+from nbloader.storage.store import Page, RequestGroup, Store, StoreWrapper
 
 T = TypeVar("T")
-
-MOST_IN_FLIGHT = 256
-CHECK_SERVER = "Check the network and the server, then run it again; read_timeout= waits longer."
-
-
-class FaultKind(Enum):
-    """Says what to do after a fault."""
-
-    TRANSIENT = auto()  # Try again until the timeout.
-    THROTTLED = auto()  # Do the same, with fewer requests in flight.
-    OUTAGE = auto()  # Do the same, and start gently when the server is back.
-    NO_SERVER = auto()  # Try only briefly: this server has never answered.
-    STALE_CREDENTIALS = auto()  # Try a few more times: the store looks for credentials anew each time.
-    DENIED = auto()  # Try once more, for the same reason.
-    PERMANENT = auto()
-
-
-class StoreFault(NbloaderError):
-    """Says why one attempt failed, and how to mend that. RetryingStore adds what was being done."""
-
-    def __init__(self, kind: FaultKind, cause: str, fix: str) -> None:
-        super().__init__(kind, cause, fix)
-        self.kind, self.cause, self.fix = kind, cause, fix
-
-    def __str__(self) -> str:
-        return f"{self.cause}. {self.fix}"
-
-
-class _Action(NamedTuple):
-    """Describes one kind of request."""
-
-    verb: str
-    error: type[NbloaderError]
-    #: No hedge starts sooner. None means that there is neither a hedge nor a timeout, but for the socket's.
-    hedge_after: float | None
-    needs_connection: bool = True
-
-
-_READ = _Action("read", ReadError, 0.0)
-_LIST = _Action("listed", SourceError, 3.0)
-_STAT = _Action("read", SourceError, 3.0)
-_IDENTIFY = _Action("listed", SourceError, None, needs_connection=False)
-# An upload shows no progress and may rightly take long, and a late hedge could undo a later change.
-_WRITE = _Action("written", ReadError, None)
-_DELETE = _Action("deleted", ReadError, None)
 
 
 class RetryingStore(StoreWrapper):
@@ -76,21 +37,21 @@ class RetryingStore(StoreWrapper):
 
     def __init__(self, inner: Store, timeout: float) -> None:
         super().__init__(inner)
-        self._scheduler = PerProcess(partial(_scheduler_of, inner, timeout))
+        self._scheduler = PerProcess(partial(scheduler_of, inner, timeout))
         self._identity: str | None = None
 
     @property
-    def scheduler(self) -> "RequestScheduler":
+    def scheduler(self) -> RequestScheduler:
         return self._scheduler.get()
 
     @property
     def identity(self) -> str:
         if self._identity is None:
-            self._identity = self._call(_IDENTIFY, self.root, lambda: self.inner.identity)
+            self._identity = self._call(IDENTIFY, self.root, lambda: self.inner.identity)
         return self._identity
 
     def list(self) -> Listing:
-        with self._group(_LIST, self.root) as requests:
+        with self._group(LIST, self.root) as requests:
             return self.inner.list_with(requests)
 
     def browse(self, cursor: str | None = None) -> Page:
@@ -98,22 +59,24 @@ class RetryingStore(StoreWrapper):
 
     def ask(self, subject: str, listing_request: Callable[[], T]) -> T:
         """Runs one request for names. An error says that the subject cannot be listed."""
-        return self._call(_LIST, subject, listing_request)
+        return self._call(LIST, subject, listing_request)
 
     def stat(self, key: str) -> ObjectRef | None:
-        return self._call(_STAT, self.url(key), partial(self.inner.stat, key))
+        return self._call(STAT, self.url(key), partial(self.inner.stat, key))
 
     def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        return _Request(self.scheduler, _READ, self.url(ref.key), self.inner.reader(ref), self.stats).start()
+        return RetriedRequest(
+            self.scheduler, READ, self.url(ref.key), self.inner.reader(ref), self.stats
+        ).start()
 
     def peek(self, ref: ObjectRef) -> Future[bytes]:
-        return _Request(self.scheduler, _READ, self.url(ref.key), self.inner.reader(ref)).start()
+        return RetriedRequest(self.scheduler, READ, self.url(ref.key), self.inner.reader(ref)).start()
 
     def stream(self, ref: ObjectRef) -> Generator[bytes, None, None]:
         return Store.stream(self, ref)  # so that each piece is a request of its own
 
     def write(self, key: str, data: bytes) -> None:
-        self._change(_WRITE, key, partial(self.inner.write, key, data))
+        self._change(WRITE, key, partial(self.inner.write, key, data))
 
     def create(self, key: str, data: bytes) -> bool:
         attempts = 0
@@ -127,22 +90,22 @@ class RetryingStore(StoreWrapper):
             ref = self.inner.stat(key) if attempts > 1 else None
             return ref is not None and ref.size == len(data) and self.inner.read(ref) == data
 
-        return self._change(_WRITE, key, attempt)
+        return self._change(WRITE, key, attempt)
 
     def delete(self, key: str) -> None:
-        self._change(_DELETE, key, partial(self.inner.delete, key))
+        self._change(DELETE, key, partial(self.inner.delete, key))
 
-    def _change(self, action: _Action, key: str, attempt: Callable[[], T]) -> T:
-        return result_of(_Request(self.scheduler, action, self.url(key), lambda _: attempt()).start())
+    def _change(self, action: RequestKind, key: str, attempt: Callable[[], T]) -> T:
+        return result_of(RetriedRequest(self.scheduler, action, self.url(key), lambda _: attempt()).start())
 
-    def _call(self, action: _Action, url: str, attempt: Callable[[], T]) -> T:
+    def _call(self, action: RequestKind, url: str, attempt: Callable[[], T]) -> T:
         with self._group(action, url) as requests:
             return requests.call(attempt)
 
     @contextmanager
-    def _group(self, action: _Action, url: str) -> Iterator[RequestGroup]:
+    def _group(self, action: RequestKind, url: str) -> Iterator[RequestGroup]:
         with wait_notice() as notify:
-            group = _RetriedGroup(partial(_Request, self.scheduler, action, url), notify)
+            group = _RetriedGroup(partial(RetriedRequest, self.scheduler, action, url), notify)
             try:
                 yield group
             finally:
@@ -155,11 +118,11 @@ _NOTICE_SECONDS = 2.0
 class _RetriedGroup(RequestGroup):
     """Runs requests with retries for a thread that waits on them, and says why while none ends."""
 
-    def __init__(self, new_request: Callable[..., "_Request"], notify: Callable[[str], object]) -> None:
+    def __init__(self, new_request: Callable[..., RetriedRequest], notify: Callable[[str], object]) -> None:
         super().__init__()
         self._new_request = new_request
         self._notify = notify
-        self._pending: dict[Future[Any], _Request] = {}
+        self._pending: dict[Future[Any], RetriedRequest] = {}
 
     def start(self, request: Callable[[], T]) -> Future[T]:
         retried = self._new_request(lambda _: request())
@@ -190,284 +153,3 @@ class _RetriedGroup(RequestGroup):
     def cancel(self) -> None:
         for future in self._pending:
             future.cancel()
-
-
-_FIRST_PAUSE = 0.02
-_LONGEST_PAUSE = 4.0
-_TRIES_WITHOUT_SERVER = 5
-_ROUNDS_OF_REFUSALS = {FaultKind.STALE_CREDENTIALS: 4, FaultKind.DENIED: 2}
-_LEAST_UNTIMED_TRIES = 4
-#: The time of a larger read says more about its size than about the line.
-_MOST_TIMED_BYTES = 5 * 2**20
-
-_jitter = random.SystemRandom()  # It has no state to share with the user's code or a forked child.
-
-
-class _Request(ReadMonitor):
-    """Follows one request through all its attempts.
-
-    Its future stays pending until it is settled, so that cancelling it also ends the retries.
-    """
-
-    fault: StoreFault | None = None  # the last
-    is_connected = False
-    hedges = 0
-    heard = progressed = 0.0  # on the scheduler's clock: the last attempt or bytes; the start or last bytes
-    _refusals, _refused_at = 0, 0.0
-    _was_detoured = False
-
-    def __init__(
-        self,
-        scheduler: "RequestScheduler",
-        action: _Action,
-        url: str,
-        attempt: Callable[[ReadMonitor], Any],
-        stats: ReadStats | None = None,
-    ) -> None:
-        self.action = action
-        self.future: Future[Any] = Future()
-        self._scheduler = scheduler
-        self._url = url
-        self._attempt = attempt
-        self._stats = stats
-        self._began = 0.0
-        self._unsettled = [True]  # The one thread that settles the request pops this.
-
-    def start(self) -> Future[Any]:
-        self._scheduler.start(self)
-        return self.future
-
-    @property
-    def is_over(self) -> bool:
-        return not self._unsettled or self.future.cancelled()
-
-    @property
-    def is_line_fast(self) -> bool:
-        return self._scheduler.limiter.is_line_fast
-
-    def note_progress(self) -> None:
-        self.heard = self.progressed = self._scheduler.clock
-
-    def note_fault(self) -> None:
-        self._was_detoured = True
-        self._scheduler.limiter.note_fault()
-
-    def run(self) -> None:
-        """Makes attempts until the request is over. A hedge is a second thread that does the same."""
-        while not self.is_over:
-            began = time.monotonic()
-            try:
-                if not self.is_connected and self.action.needs_connection:
-                    self._scheduler.connection.open()
-                    self.note_progress()
-                    self.is_connected = True
-                    self._began = began = time.monotonic()
-                return self._succeed(self._attempt(self), began)
-            except StoreFault as error:
-                self.fault = StoreFault(*error.args)  # without its frames, which hold this request
-                if self._is_worth_retrying(error.kind, began):
-                    self._pause()
-                else:
-                    self._fail(self._error_for(error))
-            except Exception as error:
-                self._fail(error)
-        self._claim()
-
-    def _is_worth_retrying(self, kind: FaultKind, began: float) -> bool:
-        self.failures += 1
-        if kind is FaultKind.PERMANENT:
-            return False
-        if kind is FaultKind.NO_SERVER:
-            return self.failures < _TRIES_WITHOUT_SERVER
-        if kind in _ROUNDS_OF_REFUSALS:
-            # An attempt that was out at the last refusal had the same credentials, and is not counted.
-            if began >= self._refused_at:
-                self._refusals, self._refused_at = self._refusals + 1, time.monotonic()
-            return self._refusals < _ROUNDS_OF_REFUSALS[kind]
-        limiter, timeout = self._scheduler.limiter, self._scheduler.timeout
-        limiter.note_fault()
-        if kind is FaultKind.THROTTLED:
-            limiter.note_slow_down()
-        elif kind is FaultKind.OUTAGE:
-            limiter.note_outage()
-        if self.action.hedge_after is None and self.failures < _LEAST_UNTIMED_TRIES:
-            return True  # One upload alone may have outlasted the timeout.
-        # Half a body is progress each time, so the attempts need a bound of their own.
-        return self.failures < 10 + timeout / 2 and self._scheduler.clock - self.progressed < timeout
-
-    def _pause(self) -> None:
-        longest = min(_FIRST_PAUSE * 2 ** min(self.failures, 10), _LONGEST_PAUSE)
-        pause = _jitter.uniform(longest / 4, longest)
-        self.heard = self._scheduler.clock + pause
-        time.sleep(pause)
-
-    def _succeed(self, result: Any, began: float) -> None:
-        if not self._claim():
-            return
-        now = time.monotonic()
-        # The first attempt's time is not the line's if it stalled, or went two ways.
-        is_typical = began > self._began or not (self.hedges or self._was_detoured)
-        if self.action is _READ and is_typical and 0 < len(result) <= _MOST_TIMED_BYTES:
-            self._scheduler.limiter.note_answer(now - began)
-        if self._stats:
-            self._stats.reads += 1
-            self._stats.seconds += now - self._began
-        self.future.set_result(result)
-
-    def time_out(self) -> None:
-        silence = f"nothing came for {self._scheduler.timeout:g} s"
-        self._fail(self._error_for(self.fault or StoreFault(FaultKind.PERMANENT, silence, CHECK_SERVER)))
-
-    def _error_for(self, fault: StoreFault) -> NbloaderError:
-        return self.action.error(f"{self._url} cannot be {self.action.verb}: {fault}")
-
-    def _fail(self, error: Exception) -> None:
-        if self._claim():
-            self.future.set_exception(error)
-
-    def _claim(self) -> bool:
-        try:
-            self._unsettled.pop()
-        except IndexError:
-            return False
-        return self.future.set_running_or_notify_cancel()
-
-
-_TICK_SECONDS = 0.05
-_LONGEST_TICK = 0.5
-_IDLE_SECONDS = 3.0
-_MOST_HEDGES = 3
-
-
-class RequestScheduler:
-    """Runs the requests to one server on threads. Its watchdog starts hedges, and times requests out."""
-
-    def __init__(self, connection: Connection, timeout: float) -> None:
-        self.connection = connection
-        self.timeout = timeout
-        self.limiter = ConcurrencyLimiter()
-        #: Seconds that the watchdog has seen pass. A laptop's sleep or a debugger's pause times nothing out.
-        self.clock = 0.0
-        self.in_flight: set[_Request] = set()
-        self._first_attempts = ThreadPool("request", int(self.limiter.limit))
-        self._hedges = ThreadPool("hedge", 16)
-        self._hedging: dict[int, _Request] = {}  # by thread
-        self._watching = threading.Lock()
-        self._last_busy = 0.0
-
-    def start(self, request: _Request) -> None:
-        self._first_attempts.run(partial(self._run, request))
-
-    def _run(self, request: _Request) -> None:
-        request.note_progress()
-        self.in_flight.add(request)
-        self._last_busy = self.clock
-        if self._watching.acquire(blocking=False):
-            try:
-                threading.Thread(target=self._watch, name="nbloader-watchdog", daemon=True).start()
-            except RuntimeError:  # The system has no more threads, or the interpreter is ending.
-                self._watching.release()
-        request.run()
-        self.in_flight.discard(request)
-
-    def _hedge(self, request: _Request) -> None:
-        self._hedging[threading.get_ident()] = request
-        request.run()
-        del self._hedging[threading.get_ident()]
-
-    def _watch(self) -> None:
-        while True:
-            while self.in_flight or self.clock - self._last_busy < _IDLE_SECONDS:
-                before = time.monotonic()
-                time.sleep(_TICK_SECONDS)
-                self.clock += min(time.monotonic() - before, _LONGEST_TICK)
-                with suppress(RuntimeError):  # A hedge that gets no thread now waits for the next one.
-                    self._inspect()
-            self.connection.close()
-            self._watching.release()
-            if not self.in_flight or not self._watching.acquire(blocking=False):
-                return
-
-    def _inspect(self) -> None:
-        left_behind = 0
-        usual_delay = self.limiter.hedge_delay
-        for request in self.in_flight.copy():
-            if request.is_over:
-                left_behind += 1
-            elif request.action.hedge_after is None or not request.is_connected:
-                continue
-            elif self.clock - request.progressed > self.timeout:
-                self.limiter.note_outage()
-                request.time_out()
-            elif request.hedges < _MOST_HEDGES:
-                delay = min(max(usual_delay, request.action.hedge_after), self.timeout / 3)
-                if self.clock - request.heard > delay * 2**request.hedges:
-                    request.hedges += 1
-                    request.heard = self.clock
-                    self._hedges.run(partial(self._hedge, request))
-        self._first_attempts.resize(int(self.limiter.limit) + left_behind)
-        hedges_left_behind = sum(request.is_over for request in self._hedging.copy().values())
-        self._hedges.resize(int(self.limiter.limit) // 4 + 4 + hedges_left_behind)
-
-
-_schedulers = PerProcess(lambda: lru_cache(16)(RequestScheduler))
-
-
-def _scheduler_of(store: Store, timeout: float) -> RequestScheduler:
-    """Stores with one connection share a scheduler, so loading again starts no new threads."""
-    return _schedulers.get()(store.connection, timeout)
-
-
-_READS_A_CORE = 700  # in a second, which is more than a core decodes
-_FIRST_LIMIT = 64
-_USUAL_LIMIT = 32
-_LOWEST_LIMIT = 2
-_CROWDED_SECONDS = 1.0
-_WARY_SECONDS = 30.0
-
-
-class ConcurrencyLimiter:
-    """Decides how many requests may be in flight, and how long one may take before it is hedged.
-
-    Many threads update it without a lock, since a lost update does no harm.
-    """
-
-    def __init__(self) -> None:
-        self.limit = float(_FIRST_LIMIT)
-        self._rate = _READS_A_CORE * usable_cores()
-        self._quickest = self._typical = 0.0
-        self._wary_until = self._throttled_until = 0.0
-
-    @property
-    def is_line_fast(self) -> bool:
-        return 0 < self._typical < _CROWDED_SECONDS
-
-    @property
-    def hedge_delay(self) -> float:
-        """Seconds of silence before a hedge. Requests cost money, so a sound server gets longer."""
-        if self._typical and time.monotonic() < self._wary_until:
-            return max(0.15, 2 * self._typical)
-        return max(2.0, 4 * self._typical)
-
-    def note_answer(self, seconds: float) -> None:
-        self._typical += (seconds - self._typical) / 16 if self._typical else seconds
-        self._quickest = min(seconds, self._quickest * 1.002 or seconds)
-        if seconds > max(_CROWDED_SECONDS, 4 * self._quickest):
-            # The line is full, so more in flight would only make each one slower.
-            self.limit = max(self.limit - 0.5, _LOWEST_LIMIT)
-        elif seconds < _CROWDED_SECONDS:
-            enough = min(max(self._rate * self._quickest, _USUAL_LIMIT), MOST_IN_FLIGHT)
-            step = self.limit / 200 if time.monotonic() < self._throttled_until else 8
-            self.limit = min(self.limit + step, enough)
-
-    def note_fault(self) -> None:
-        self._wary_until = time.monotonic() + _WARY_SECONDS
-
-    def note_outage(self) -> None:
-        """Lowers the limit: hundreds of reads that start when the server is back would wait for the CPU."""
-        self.limit = min(self.limit, _USUAL_LIMIT)
-
-    def note_slow_down(self) -> None:
-        """Lowers the limit. With the slow growth after it, about one answer in twenty is then SlowDown."""
-        self.limit = max(self.limit * 0.9, _LOWEST_LIMIT)
-        self._throttled_until = time.monotonic() + _WARY_SECONDS

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from enum import Enum, auto
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from nbloader.errors import SourceError, did_you_mean
+from nbloader.errors import NbloaderError, SourceError, did_you_mean
 from nbloader.resources import result_of
 from nbloader.storage.listing import Listing, ObjectRef
 
@@ -16,9 +17,33 @@ T = TypeVar("T")
 
 PAGE_NAMES = 1000
 LIST_AGAIN = "Load the data set again, with refresh=True."
+CHECK_SERVER = "Check the network and the server, then run it again; read_timeout= waits longer."
 #: A large object is read in pieces of this size, which is a whole number of the disk cache's blocks.
 PIECE_BYTES = 8 * 2**20
 _PIECES_AHEAD = 4
+
+
+class FaultKind(Enum):
+    """Says what to do after a fault."""
+
+    TRANSIENT = auto()  # Try again until the timeout.
+    THROTTLED = auto()  # Do the same, with fewer requests in flight.
+    OUTAGE = auto()  # Do the same, and start gently when the server is back.
+    NO_SERVER = auto()  # Try only briefly: this server has never answered.
+    STALE_CREDENTIALS = auto()  # Try a few more times: the store looks for credentials anew each time.
+    DENIED = auto()  # Try once more, for the same reason.
+    PERMANENT = auto()
+
+
+class StoreFault(NbloaderError):
+    """Says why one attempt failed, and how to mend that. RetryingStore adds what was being done."""
+
+    def __init__(self, kind: FaultKind, cause: str, fix: str) -> None:
+        super().__init__(kind, cause, fix)
+        self.kind, self.cause, self.fix = kind, cause, fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.fix}"
 
 
 @dataclass

@@ -27,4 +27,4 @@ def proxy(s3):
 @pytest.fixture
 def no_hedges(monkeypatch):
     """For exact counts of requests on a busy machine."""
-    monkeypatch.setattr("nbloader.storage.retrying._MOST_HEDGES", 0)
+    monkeypatch.setattr("nbloader.storage.scheduling._MOST_HEDGES", 0)

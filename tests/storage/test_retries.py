@@ -7,7 +7,9 @@ from nbloader.errors import ReadError, SourceError
 from nbloader.progress import reporting_to
 from nbloader.storage.cache.store import CachingStore
 from nbloader.storage.local import LocalStore
-from nbloader.storage.retrying import ConcurrencyLimiter, FaultKind, RetryingStore, StoreFault
+from nbloader.storage.retrying import RetryingStore
+from nbloader.storage.scheduling import ConcurrencyLimiter
+from nbloader.storage.store import FaultKind, StoreFault
 from tests.support.fault_proxy import FAULTS, FaultProxy
 from tests.support.made_up_s3 import MadeUpS3
 from tests.support.stores import files_in, read_all, refs_of, scheduler_of, store_at, wait_for

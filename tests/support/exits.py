@@ -54,9 +54,8 @@ def _main(source, endpoint, runs, at_once, linger, guarded):
     from nbloader.storage.s3.access import S3Settings
 
     if source:
-        S3Settings(
-            endpoint, None, None, False, 60
-        ).new_client()  # It reads boto3's models, and sends nothing.
+        # This reads boto3's models, and sends nothing.
+        S3Settings(endpoint, None, None, False, 60).new_client()
     gc.freeze()  # Or each run would copy all of torch's objects as it ends.
     if not guarded:
         nbloader.resources.guarded_at_exit = lambda work: work()

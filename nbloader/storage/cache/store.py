@@ -165,9 +165,8 @@ class _Downloads:
     def _is_worth_starting(self, size: int) -> bool:
         coming = sum(each.size for each in self._under_way)
         preview_spans = max(_PREVIEW_SPANS, min(size // _BYTES_A_PREVIEW_SPAN, _MOST_PREVIEW_SPANS))
-        if coming > _MOST_BYTES_UNDER_WAY or (
-            self._spans <= preview_spans and coming + size > _PREVIEW_BYTES
-        ):
+        may_be_preview = self._spans <= preview_spans
+        if coming > _MOST_BYTES_UNDER_WAY or (may_be_preview and coming + size > _PREVIEW_BYTES):
             return False
         # Asking reads every source's ledger, which is too slow to do for each span of a large archive.
         if size >= self._refused_size and self._last_span < self._refused_until:
@@ -178,9 +177,8 @@ class _Downloads:
 
     def _download(self, whole: ObjectRef) -> None:
         with self._cache.writing(whole) as keep, closing(self._store.stream(whole)) as pieces:
-            while (
-                keep
-                and time.monotonic() - self._last_span < _UNWANTED_SECONDS
-                and (piece := next(pieces, b""))
-            ):
+            while keep and self._is_wanted() and (piece := next(pieces, b"")):
                 keep(piece)
+
+    def _is_wanted(self) -> bool:
+        return time.monotonic() - self._last_span < _UNWANTED_SECONDS

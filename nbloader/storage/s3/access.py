@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from nbloader.errors import SourceError, did_you_mean
 from nbloader.options.spec import LoaderSpec
 from nbloader.resources import around_fork
-from nbloader.storage.retrying import MOST_IN_FLIGHT
 from nbloader.storage.s3.listing import pick_objects
+from nbloader.storage.scheduling import MOST_IN_FLIGHT
 
 #: This is held to import an S3 library or set it up. A child that was forked in the middle would hang.
 SETTING_UP = threading.Lock()

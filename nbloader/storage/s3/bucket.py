@@ -8,11 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from nbloader.resources import PerProcess
-from nbloader.storage.retrying import FaultKind, StoreFault
 from nbloader.storage.s3.access import BotoClient, S3Settings, aws_environment
 from nbloader.storage.s3.connector import Connector
 from nbloader.storage.s3.faults import code_of, fault_of
-from nbloader.storage.store import Connection
+from nbloader.storage.store import Connection, FaultKind, StoreFault
 
 _REGION_SECONDS = 2.0
 _ABOUT_CREDENTIALS = (FaultKind.STALE_CREDENTIALS, FaultKind.DENIED)

@@ -10,9 +10,10 @@ from typing import Any
 
 from nbloader.errors import warn
 from nbloader.resources import around_fork, at_exit
-from nbloader.storage.retrying import MOST_IN_FLIGHT, StoreFault
 from nbloader.storage.s3.access import SETTING_UP
 from nbloader.storage.s3.faults import THROTTLED
+from nbloader.storage.scheduling import MOST_IN_FLIGHT
+from nbloader.storage.store import StoreFault
 
 #: The most that it gets with one request. This is S3's smallest part too, so such an object has one part.
 MOST_BYTES = 5 * 1024 * 1024

@@ -6,8 +6,7 @@ No message repeats what a server or a library said, since that may hold a key, a
 import re
 from typing import Any
 
-from nbloader.storage.retrying import CHECK_SERVER, FaultKind, StoreFault
-from nbloader.storage.store import LIST_AGAIN
+from nbloader.storage.store import CHECK_SERVER, LIST_AGAIN, FaultKind, StoreFault
 
 _Diagnosis = tuple[FaultKind, str, str]
 

@@ -133,9 +133,8 @@ class PrefixLister:
         return listing if self._is_ordered else _in_order(listing)
 
     def _send(self, key_range: _KeyRange | None, **parameters: Any) -> None:
-        self._asked[self._requests.start(partial(self._list_page, Prefix=self._prefix, **parameters))] = (
-            key_range
-        )
+        request = self._requests.start(partial(self._list_page, Prefix=self._prefix, **parameters))
+        self._asked[request] = key_range
 
     def _take(self, key_range: _KeyRange, page: ListedPage) -> int:
         self._pages += 1

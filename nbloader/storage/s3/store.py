@@ -14,13 +14,12 @@ from nbloader.progress import progress
 from nbloader.resources import PerProcess, io_pool
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.locations import split_bucket
-from nbloader.storage.retrying import FaultKind, StoreFault
 from nbloader.storage.s3 import connector
 from nbloader.storage.s3.access import S3Settings
 from nbloader.storage.s3.bucket import BucketConnection, ExpectedRefusal, shared_connection
 from nbloader.storage.s3.faults import CHANGED, CUT_SHORT, is_directory_bucket, unreachable
 from nbloader.storage.s3.listing import ListedPage, PrefixLister, nothing_under, page_in, version_of
-from nbloader.storage.store import Page, ReadMonitor, ReadStats, RequestGroup, Store
+from nbloader.storage.store import FaultKind, Page, ReadMonitor, ReadStats, RequestGroup, Store, StoreFault
 
 _NO_BUCKET = ("NoSuchBucket", "InvalidBucketName")
 _BARE_REFUSALS = ("400", "401", "403", "404", "405")
