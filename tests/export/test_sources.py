@@ -264,3 +264,12 @@ def test_a_job_moves_a_stored_mask_and_keeps_its_class_names(scans, tmp_path):
     result = transform(tmp_path / "first", lambda sample: flip(sample), tmp_path / "next", image_format="png")
     assert_aligned(tmp_path / "next", 4)
     assert result.classes == names
+
+
+@pytest.mark.parametrize("steps", ["auto", [v2.RandomResizedCrop(64), v2.ToImage()]])
+def test_validation_scores_every_pixel_of_a_stored_mask(scans, tmp_path, steps):
+    transform(scans, lambda sample: sample, tmp_path, val_fraction=0.5, **MASKS)
+    options = {"fields": ("image", "mask", "key")} | ({"size": 64} if steps == "auto" else {})
+    ((_, masks, keys),) = nbloader.load_splits(tmp_path, transform=steps, **options)["val"]
+    for mask, key in zip(masks, keys, strict=True):
+        assert np.array_equal(mask, Image.open(scans / key.replace("images", "masks")))
