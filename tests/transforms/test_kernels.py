@@ -209,7 +209,8 @@ def summary(image):
 def test_parameters_have_the_librarys_distribution(step):
     image, count = Image.blend(textured(0, (24, 18)), Image.fromarray(NOISE[:18, :24]), 0.2), 600
     is_on_pil = type(step).__module__ == timm_augment.__name__
-    image = image if is_on_pil else as_float(image)
+    # torchvision v1 posterises and equalises only levels.
+    image = image if is_on_pil else as_tensor(image) if type(step) is v1.RandAugment else as_float(image)
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     theirs = np.array([summary(step(image if is_on_pil else image.clone())) for _ in range(count)])
     ours = np.array([summary(applied(step, image, seed)) for seed in range(count)])
