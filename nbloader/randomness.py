@@ -55,6 +55,8 @@ def permutation(count: int, seed: int) -> np.ndarray:
 class Rng:
     """A private stream of random numbers, cheap enough to make one for each step of each sample."""
 
+    __slots__ = ("_bits",)
+
     def __init__(self, seed: int) -> None:
         self._bits = seed
 

@@ -99,7 +99,7 @@ def new_python(folder):
 
 
 def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel):
-    files = [path for path in (ROOT / "nbloader").rglob("*") if path.suffix in (".py", ".css", ".typed")]
+    files = [path for path in (ROOT / "nbloader").rglob("*.*") if "__pycache__" not in path.parts]
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert shipped == {path.relative_to(ROOT).as_posix() for path in files}

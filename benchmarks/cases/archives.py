@@ -28,12 +28,7 @@ def rates(work):
     of_folder = measured.pop("folder")
     for name, rate in measured.items():
         detail = f"{rate:,.0f} against {of_folder:,.0f} images/s"
-        target = (
-            None if name == "deflated zip" else 90
-        )  # any reader must inflate it, which a folder is spared
-        yield Figure(
-            f"a local {name}", 100 * rate / of_folder, "% of the folder's rate", target, detail=detail
-        )
+        yield Figure(f"a local {name}", 100 * rate / of_folder, "% of the folder's rate", 90, detail=detail)
 
 
 def first_opening(source):

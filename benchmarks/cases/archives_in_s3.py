@@ -28,7 +28,7 @@ def zip_preview(work, server, proxy):
     source, times, shares = f"{server.upload(work / 'zip')}/images.zip", [], []
     for turn in range(3):
         before = proxy.bytes_sent
-        times.append(first_preview(source, proxy.endpoint, work / str(turn)))
+        times.append(first_preview(source, proxy.endpoint, work / str(turn), work / "kernels"))
         shares.append(100 * (proxy.bytes_sent - before) / size)
     name, detail = (
         "magic to first preview of the zip",

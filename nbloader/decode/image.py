@@ -135,10 +135,6 @@ class EncodedImage:
         except Exception as error:
             self._fail(error)
 
-    def stored_pixels(self) -> np.ndarray:
-        """Returns the HWC array of `read_stored`."""
-        return self.read_stored().array()
-
     @property
     def stored(self) -> StoredFormat:
         """How the file stores its pixels. Finding out takes decoding, for all but JPEG."""

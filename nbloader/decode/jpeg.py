@@ -21,7 +21,6 @@ from nbloader.decode import formats
 from nbloader.decode.orientation import UPRIGHT, Orientation
 
 MAGIC = b"\xff\xd8\xff"
-SCALES = (8, 4, 2, 1)
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 

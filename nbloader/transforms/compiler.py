@@ -26,8 +26,22 @@ from nbloader.transforms.evaluation import view_transforms
 from nbloader.transforms.failures import UserCodeError
 from nbloader.transforms.fused import TO_UNIT_RANGE, FusedImage, Scaling
 from nbloader.transforms.operations import Convert, Normalize, Operation
-from nbloader.transforms.steps import Letterbox, ViewTransforms, flatten, is_image_processor, name_of
-from nbloader.transforms.table import Context, known, leaves_followers_behind, operations_for
+from nbloader.transforms.steps import (
+    Letterbox,
+    ViewTransforms,
+    every_step,
+    flatten,
+    is_image_processor,
+    name_of,
+)
+from nbloader.transforms.table import (
+    Context,
+    Effect,
+    is_random,
+    known,
+    leaves_followers_behind,
+    operations_for,
+)
 from nbloader.transforms.targets import Followers
 
 #: Operations, each with the place of its step.
@@ -144,6 +158,13 @@ class CompiledTransform:
                 )
         return list({note.text: note for note in found}.values())
 
+    @cached_property
+    def _draws(self) -> bool:
+        """Whether a fused step is random. If none is, the global generator is left to the unfused steps."""
+        fused = [step for step, built in zip(self.steps, self._operations, strict=True) if built]
+        rows = [(step, row) for step in every_step(fused) if (row := known(step))]
+        return any(row.effect is Effect.HOLDS or is_random(step, row) for step, row in rows)
+
     def _unfused_steps(self) -> list[Any]:
         return [step for step, built in zip(self.steps, self._operations, strict=True) if not built]
 
@@ -182,7 +203,7 @@ class CompiledTransform:
         if len(sample.kinds) > 1 and not self._checked:
             self._check(sample)
         if seed is None:
-            seed = int(torch.randint(2**62, ())) if any(self._operations) else 0
+            seed = int(torch.randint(2**62, ())) if self._draws else 0
         if len(plans) > 1:
             encoded = _keeping(encoded)
         decodes = not self.needs_workers or any(plan.head or not plan.unfused for plan in plans)

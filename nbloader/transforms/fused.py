@@ -165,9 +165,15 @@ class FusedImage:
 
     def warp(self, move: Warp, mode: str, fill: Any, as_pillow: bool) -> None:
         """Resamples as Pillow does, or as torch's `grid_sample`. They differ in borders and rounding."""
-        planes, colour = self.planes(), self._for_each_channel(fill)
+        if self.moves is not None:
+            self.moves.append(move)
+        colour, is_nearest = self._for_each_channel(fill), mode == "nearest" or move.is_whole_shift
+        if is_nearest and self._array.dtype.itemsize == 1 and self.channels == 3 and self.scaling is None:
+            self._gather_levels(move, colour)
+            return
+        planes = self.planes()
         out = np.empty((len(planes), move.height, move.width), np.float32)
-        if mode == "nearest" or move.is_whole_shift:
+        if is_nearest:
             places = move.places(self.width, self.height).reshape(-1)
             kernels.gather(planes.reshape(len(out), -1), places, colour, out.reshape(len(out), -1))
         elif as_pillow and self.has_levels and len(planes) == 3:
@@ -183,8 +189,15 @@ class FusedImage:
             if self.has_levels:  # Pillow rounds down. The thousandth keeps a flat area at its level.
                 kernels.quantize(out.reshape(-1), 1.0, 0.001 if as_pillow else 0.5, 255.0, 1.0)
         self._replace_planes(out)
-        if self.moves is not None:
-            self.moves.append(move)
+
+    def _gather_levels(self, move: Warp, fill: np.ndarray) -> None:
+        part = np.ascontiguousarray(self._part())
+        across, down = (3 * part.shape[1], 3) if self._transposed else (3, 3 * part.shape[1])
+        origin = self._mirrored * (self.width - 1) * across + self._upside_down * (self.height - 1) * down
+        layout = origin, -across if self._mirrored else across, -down if self._upside_down else down
+        out = np.empty((move.height, move.width, 3), np.uint8)
+        kernels.gather_rgb_levels(part, move.places(self.width, self.height, layout).reshape(-1), fill, out)
+        self._replace(out)
 
     # Colour
 

@@ -112,10 +112,13 @@ class Warp(NamedTuple):
         kernels.source_points(np.array(self.matrix, np.float64), points)
         return points
 
-    def places(self, width: int, height: int) -> np.ndarray:
-        """Returns the nearest pixel of a flat plane for each pixel of the result, or -1 if none."""
+    def places(self, width: int, height: int, layout: tuple[int, int, int] | None = None) -> np.ndarray:
+        """Returns the place of the nearest pixel for each pixel of the result, or -1 if there is none.
+
+        A `layout` gives the first pixel's place and the steps across and down. By default it is a flat plane.
+        """
         places = np.empty((self.height, self.width), np.int32)
-        kernels.nearest_places(self.points(), width, height, places)
+        kernels.nearest_places(self.points(), width, height, *(layout or (0, 1, width)), places)
         return places
 
     @property

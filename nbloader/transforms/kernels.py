@@ -330,16 +330,29 @@ def source_points(matrix: Array, points: Array) -> None:
             xs[x], ys[x] = (a * across + (b * down + c)) * scale, (d * across + (e * down + f)) * scale
 
 
-@kernel(_PLANES, "int64", "int64", "int32[:, ::1]")
-def nearest_places(points: Array, width: int, height: int, out: Array) -> None:
-    """Finds the pixel that each point lies in, as a place in a flat plane. It is -1 outside."""
+@kernel(_PLANES, *["int32"] * 5, "int32[:, ::1]")
+def nearest_places(
+    points: Array, width: int, height: int, origin: int, across: int, down: int, out: Array
+) -> None:
+    """Finds the pixel that each point lies in, as a place in flat memory. It is -1 outside."""
     xs, ys, places = points[0].reshape(-1), points[1].reshape(-1), out.reshape(-1)
     right, bottom = float32(width), float32(height)
     for at in range(len(places)):
         x, y = xs[at], ys[at]
         inside = (x >= _0) & (x < right) & (y >= _0) & (y < bottom)
-        place = np.int32(np.int32(y) * width + np.int32(x))
+        place = np.int32(origin + np.int32(y) * down + np.int32(x) * across)
         places[at] = place if inside else np.int32(-1)
+
+
+@kernel(_LEVELS, "int32[::1]", _ROW, "uint8[:, :, ::1]")
+def gather_rgb_levels(pixels: Array, places: Array, fill: Array, out: Array) -> None:
+    """Fetches the pixels at the places of an HWC image, which is a quarter of the memory of its planes."""
+    source, result = pixels.reshape(-1), out.reshape(-1)
+    outside = np.uint8(fill[0]), np.uint8(fill[1]), np.uint8(fill[2])
+    for at in range(uint64(len(places))):
+        place, to = uint64(places[at]), _U3 * at
+        pixel = outside if places[at] < 0 else (source[place], source[place + _U1], source[place + _U2])
+        result[to], result[to + _U1], result[to + _U2] = pixel
 
 
 @kernel(_TABLE, "int32[::1]", _ROW, _TABLE)

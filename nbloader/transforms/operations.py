@@ -213,10 +213,14 @@ def perspective(distortion: float, resampling: Resampling, image: FusedImage, rn
 # Colour
 
 
-def color_jitter(parts: Sequence[tuple[int, Range]], image: FusedImage, rng: Rng) -> None:
-    """Takes the range of factors for each kind of change that `kernels.adjust_colours` knows."""
-    if parts:
-        image.adjust_colours([(kind, rng.uniform(*factors)) for kind, factors in shuffled(parts, rng)])
+def color_jitter(parts: Sequence[tuple[int, Range | None]], image: FusedImage, rng: Rng) -> None:
+    """Takes the range of factors for each kind of change that `kernels.adjust_colours` knows.
+
+    A kind with no range draws all the same, so that setting one in the studio leaves the others' draws alone.
+    """
+    drawn = [(kind, factors, rng.uniform(*factors or ())) for kind, factors in shuffled(parts, rng)]
+    if changes := [(kind, factor) for kind, factors, factor in drawn if factors]:
+        image.adjust_colours(changes)
 
 
 def grey_in_place(image: FusedImage, rng: Rng) -> None:

@@ -231,7 +231,7 @@ def _by_chance(method: Callable[..., None], *settings: str) -> Callable[[Any, Co
 
 def _color_jitter(step: Any, context: Context) -> Built:
     ranges = ((kind, getattr(step, name)) for name, kind in ops.COLOUR_KINDS.items())
-    return partial(ops.color_jitter, [(kind, tuple(bounds)) for kind, bounds in ranges if bounds is not None])
+    return partial(ops.color_jitter, [(kind, bounds and tuple(bounds)) for kind, bounds in ranges])
 
 
 def _grayscale(step: Any, context: Context) -> Built:

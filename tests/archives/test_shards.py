@@ -307,7 +307,8 @@ def test_one_shard_of_img2dataset(data):
     write_tar(data / "00000.tar", {"000.jpg": JPEGS[0], "000.txt": "a cat"})
     write_files(data, {"00000.parquet": b"PAR1", "00000_stats.json": "{}"})
     for source in (data, data / "00000.tar"):
-        assert values(source, ("key", "txt")) == [("00000.tar/000", "a cat")]
+        assert f"{data}/{{00000..00000}}.tar" in str(warned(source))
+    assert values(data / "{00000..00000}.tar", ("key", "txt")) == [("00000.tar/000", "a cat")]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def noisy_jpeg(kind, size=(403, 301)):
 
 
 @needs_turbojpeg
-@pytest.mark.parametrize(("kind", "scale"), list(itertools.product(KINDS, jpeg.SCALES)))
+@pytest.mark.parametrize(("kind", "scale"), list(itertools.product(KINDS, (8, 4, 2, 1))))
 def test_decoding_a_crop_equals_cropping_a_decode(kind, scale):
     random, used = np.random.default_rng(1), 0
     for size in [(403, 301), (400, 304), (385, 289)]:
@@ -49,7 +49,7 @@ def test_decoding_a_crop_equals_cropping_a_decode(kind, scale):
     assert used > 90
 
 
-@pytest.mark.parametrize(("kind", "scale"), list(itertools.product(KINDS, jpeg.SCALES)))
+@pytest.mark.parametrize(("kind", "scale"), list(itertools.product(KINDS, (8, 4, 2, 1))))
 def test_pillow_gives_the_same_pixels_at_every_scale(kind, scale, monkeypatch):
     data = noisy_jpeg(kind)
     fast = jpeg.decode(data, jpeg.read_header(data), scale)

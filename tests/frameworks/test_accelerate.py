@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import nbloader
+from nbloader.loader.pipeline import Pipeline
 from tests.support.cells import loader_of, run_cells, watching
 from tests.support.images import write_classes, write_files
 from tests.support.s3_server import free_port
@@ -52,8 +53,8 @@ def test_skipping_reads_nothing_that_was_passed(accelerator, pets, prepare, monk
         return loader
 
     whole, loader, read = [batch.tolist() for batch in at_epoch_two()], at_epoch_two(), []
-    pictures = loader.dataset.pictures
-    monkeypatch.setattr(loader.dataset, "pictures", lambda rows: read.extend(rows) or pictures(rows))
+    fetch = Pipeline._fetch
+    monkeypatch.setattr(Pipeline, "_fetch", lambda own, sample: read.append(sample.row) or fetch(own, sample))
     assert [batch.tolist() for batch in accelerator.skip_first_batches(loader, 2)] == whole[2:]
     assert read == whole[2] + whole[3]
 

@@ -40,7 +40,7 @@ def test_indexing_draws_from_torchs_generator_as_imagefolder_does(pets):
         return [(image.tolist(), label) for image, label in (dataset[8], dataset[8])]
 
     assert drawn(ImageDataset(pets, RANDOM, str, exact=True)) == drawn(ImageFolder(pets, RANDOM, str))
-    unfused = v1.Compose([OwnJitter(0.5), v1.functional.to_tensor])
+    unfused = v1.Compose([OwnJitter(0.5), v1.ToTensor()])
     assert drawn(ImageDataset(pets, unfused)) == drawn(ImageFolder(pets, unfused))
     fused = ImageDataset(pets, "train", size=8)
     assert drawn(fused) == drawn(fused) and drawn(fused)[0] != drawn(fused)[1]

@@ -249,3 +249,13 @@ def test_floats_of_any_number_of_bands_keep_their_values(bands):
     image = EncodedImage("a.npy", file.getvalue(), DecodeOptions(mode="unchanged"))
     ours, theirs = (CompiledTransform(steps, exact, is_rgb=False).run(image, 0)[0] for exact in (False, True))
     assert ours.shape == (bands, 35, 27) and torch.allclose(ours, theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_nearest_warp_reads_through_crops_flips_and_turns_that_are_still_pending(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    image = EncodedImage("a.png", encoded(IMAGES[1], "PNG", exif=exif))
+    steps = [v2.CenterCrop((30, 23)), v2.RandomHorizontalFlip(1), v2.RandomRotation((20, 20), fill=(9, 8, 7))]
+    ours, theirs = (CompiledTransform(steps, exact).run(image, 0)[0] for exact in (False, True))
+    assert (ours != theirs).float().mean() < 0.01

@@ -186,7 +186,21 @@ def _archive(store: ArchiveStore, spec: LoaderSpec, may_have_siblings: bool) -> 
         )
         notes.append(Note(text, nested, warning=True))
     notes += _fault_notes(files, files.images if len(files.images) else visible)
-    return OpenedSource(store, listing, tuple(notes))
+    return OpenedSource(store, listing, (*notes, *_lone_shard_notes(store)))
+
+
+def _lone_shard_notes(store: ArchiveStore) -> list[Note]:
+    """A small set of img2dataset's has one shard, which only the file beside it tells from any other tar."""
+    found = re.fullmatch(r"(.*?)(\d+)\.tar", store.archive.key)
+    with suppress(SourceError):
+        if found and store.outer.stat(f"{found[1]}{found[2]}_stats.json"):
+            as_range = store.outer.url(f"{found[1]}{{{found[2]}..{found[2]}}}.tar")
+            text = (
+                f"{store.archive.key} is read as a folder, so its captions are not fields. To read it as a "
+                f"shard, name it by a range: {as_range}"
+            )
+            return [Note(text, warning=True)]
+    return []
 
 
 def _fault_notes(files: Files, rows: np.ndarray) -> list[Note]:
@@ -211,10 +225,6 @@ def _is_shard(store: ArchiveStore, files: Files, may_have_siblings: bool) -> boo
     stems = [re.sub(r"\.[^/]*$", "", key) for key in images] + [key.rpartition(".")[0] for key in images]
     if any(store.stat(f"{stem}.cls") for stem in stems):
         return True
-    # img2dataset writes this file beside each shard, and a small set has only one shard.
-    with suppress(SourceError):
-        if name[:-4].rpartition("/")[2].isdecimal() and store.outer.stat(f"{name[:-4]}_stats.json"):
-            return True
     # In a series, class folders still show an archive of files, such as part1.tar.
     if not may_have_siblings or len(files.folder_numbers(files.images)) != 1 or not re.search("[0-9]", name):
         return False
