@@ -31,6 +31,7 @@ _AROUND_OPTION = (
     (r"(\A|[a-z)\"]\. )", " [a-z]"),
     (r"\b[Ll]eave ", " out"),
     (r"\b[Gg]ive ", " (a|to) "),
+    (r"\bthat ", r" names\b"),
     (r"\bcombine with ", r"[,.]"),
 )
 _END_OF_VALUE = re.compile(r"(?<=[\w\"')\]}])(?=[,;:.)]?(?:\s|$))")

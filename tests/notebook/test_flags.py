@@ -200,6 +200,7 @@ def test_a_variable_gives_way_to_a_file_but_not_to_the_newest_preset(tmp_path, m
             "It is so. size has no effect on the size of masks.",
             "It is so. --size has no effect on the size of masks.",
         ),
+        ("Left out 1 image that exclude names.", "Left out 1 image that --exclude names."),
         ("Leave out the masks. Give labels for them.", None),
         ("split=train/1.jpg, s3://b/size=3 and a/batch_size.csv", None),
         ("The column 'val_fraction' is in DataLoader(dataset, batch_size=32).", None),

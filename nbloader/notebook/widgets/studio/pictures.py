@@ -56,8 +56,9 @@ class TileSheet(NamedTuple):
 
     def still(self) -> Preview:
         """Returns the tiles as a saved notebook keeps them, with titles that stay legible in any pane."""
-        is_grid = not all(tile.title for tile in self.tiles)
-        return Preview(self.tiles, self.columns, self.side, self.caption, {}, self.columns if is_grid else 1)
+        if all(tile.title for tile in self.tiles):  # one tile after each step
+            return Preview(self.tiles, self.columns, self.side, self.caption, {})
+        return Preview(self.tiles, self.columns, tiles.SIDE, self.caption, {}, group=self.columns)
 
 
 def histograms(samples: list[np.ndarray], sizes: set[tuple[int, int]]) -> markup.Html:
