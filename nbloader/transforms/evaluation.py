@@ -116,7 +116,8 @@ class _StepChooser:
             return [step]
         row = known(step)
         if row is None:
-            return None if _is_users(step) else self._of_library(step)
+            is_unreadable = _is_users(step) or any(map(_normalizes, every_step([step])))
+            return None if is_unreadable else self._of_library(step)
         if not is_random(step, row):
             return self._inside(step) if row.effect is Effect.HOLDS else [step]
         if row.counterpart:

@@ -31,7 +31,7 @@ from nbloader.transforms.steps import flatten, inner_steps, library_of
 TESTED_VERSIONS = {"torchvision": ((0, 23), (0, 29)), "timm": ((1, 0), (1, 0))}
 
 _SMOOTH = ("bilinear", "bicubic")
-_PILLOW_MODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PILLOW_MODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 _NUMPY_PADDING = ("constant", "edge", "reflect", "symmetric")
 
 
@@ -417,6 +417,26 @@ def _at_middle_clip_limit(step: Any, masks: bool) -> list[Any]:
     return [steady] if step.p == 1 else []
 
 
+def _resized_whole(step: Any, masks: bool) -> list[Any]:
+    return [v2.Resize((step.height, step.width))]
+
+
+def _padded_evenly(step: Any, masks: bool) -> list[Any]:
+    steady = copy.deepcopy(step)
+    steady.position = "center"
+    return [steady] if step.p == 1 else []
+
+
+def _has_several_sizes(step: Any) -> bool:
+    return len(np.unique(step.max_size or 0)) > 1
+
+
+def _at_middle_size(step: Any, masks: bool) -> list[Any] | None:
+    steady, sizes = copy.deepcopy(step), np.unique(step.max_size or 0).tolist()
+    steady.max_size = sizes[len(sizes) // 2]
+    return [steady] if step.p == 1 else None
+
+
 def _unreadable(step: Any, masks: bool) -> None:
     return None
 
@@ -524,11 +544,20 @@ _TIMM = {
 _ALBUMENTATIONS = {
     **dict.fromkeys(("RandomResizedCrop", "RandomSizedCrop"),
                     Known(Effect.SIZES, random=True, counterpart=_resized_and_centred)),
-    "RandomCrop": Known(Effect.SIZES, random=True, counterpart=_centred),
-    **dict.fromkeys(("Resize", "CenterCrop", "Crop", "SmallestMaxSize", "LongestMaxSize"),
-                    Known(Effect.SIZES)),
-    **dict.fromkeys(("Pad", "PadIfNeeded"), Known(Effect.MOVES)),
-    **dict.fromkeys(("Normalize", "ToFloat", "FromFloat", "ToTensorV2", "ToRGB"), Known(Effect.CONVERTS)),
+    **dict.fromkeys(("RandomCrop", "CropNonEmptyMaskIfExists"),
+                    Known(Effect.SIZES, random=True, counterpart=_centred)),
+    "RandomSizedBBoxSafeCrop": Known(Effect.SIZES, random=True, counterpart=_resized_whole),
+    **dict.fromkeys(("Resize", "CenterCrop", "Crop"), Known(Effect.SIZES)),
+    **dict.fromkeys(("SmallestMaxSize", "LongestMaxSize"),
+                    Known(Effect.SIZES, random=_has_several_sizes, counterpart=_at_middle_size)),
+    "Pad": Known(Effect.MOVES),
+    "PadIfNeeded": Known(
+        Effect.MOVES, random=lambda step: step.position == "random", counterpart=_padded_evenly),
+    **dict.fromkeys(("RandomRotate90", "D4", "SquareSymmetry", "BBoxSafeRandomCrop", "MaskDropout",
+                     "AtLeastOneBBoxRandomCrop", "ConstrainedCoarseDropout"),
+                    Known(Effect.MOVES, random=True)),
+    **dict.fromkeys(("Normalize", "ToFloat", "FromFloat"), Known(Effect.CONVERTS, counterpart=_unreadable)),
+    **dict.fromkeys(("ToTensorV2", "ToRGB"), Known(Effect.CONVERTS)),
     "CLAHE": Known(
         Effect.PAINTS, random=lambda step: _varies(step.clip_limit), counterpart=_at_middle_clip_limit),
     **dict.fromkeys(("Compose", "Sequential"), Known(Effect.HOLDS)),

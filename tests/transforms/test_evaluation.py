@@ -58,9 +58,15 @@ def pixels(transform, seed=0):
             ),
             CENTRE,
         ),
+        ([v2.RandomResizedCrop(28, interpolation=1)], [v2.Resize(32, interpolation=1), v2.CenterCrop(28)]),
+        ([A.SmallestMaxSize([40, 20, 30]), A.D4()], [A.SmallestMaxSize(30)]),
+        ([A.PadIfNeeded(120, 120, position="random")], [A.PadIfNeeded(120, 120)]),
+        ([A.CropNonEmptyMaskIfExists(20, 30), A.MaskDropout(p=1)], [v2.CenterCrop((20, 30))]),
+        ([A.RandomSizedBBoxSafeCrop(20, 30), A.BBoxSafeRandomCrop()], [v2.Resize((20, 30))]),
     ],
-    ids=range(4),
+    ids=range(9),
 )
+@pytest.mark.filterwarnings("error::nbloader.errors.NbloaderWarning")
 def test_the_random_steps_go(training, expected):
     assert torch.allclose(pixels(for_evaluation(training)), pixels(expected), atol=1e-4)
 
@@ -148,8 +154,10 @@ def test_a_doubt_is_a_note_of_validation_until_its_transform_is_replaced(pets):
         [v1.Resize(8), v1.ToTensor(), v1.Lambda(lambda image: image * 2 - 1)],
         [v1.RandomChoice([v1.Resize(8), v1.RandomResizedCrop(8)]), v1.ToTensor()],
         [v2.ScaleJitter((8, 8)), *END],
+        A.Compose([A.Resize(8, 8), A.Normalize(p=0.9)]),
+        A.ReplayCompose([A.Resize(8, 8), A.HorizontalFlip(), A.Normalize()]),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_where_they_cannot_be_read_an_error_asks(training):
     with pytest.raises(OptionError, match="eval_transform="):
