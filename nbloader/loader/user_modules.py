@@ -76,9 +76,9 @@ class UserModules:
                 continue
             for name, value in list(vars(holder).items()) if not isinstance(holder, EnumMeta) else ():
                 is_wanted = name in reach.names or (_is_plain(value) and not name.startswith("_"))
-                if not is_wanted or name in state or name.startswith("__") or _is_empty(value):
+                if not is_wanted or name in state or name.startswith("__"):
                     continue
-                if not _is_code(value) or getattr(value, "__module__", None) == "__main__":
+                if not _is_code(value) or _may_be_swapped_in(value, name, module):
                     yield holder, name, value
                 else:
                     reach.note(value)
@@ -185,9 +185,12 @@ def _is_code(value: Any) -> bool:
     )
 
 
-def _is_empty(value: Any) -> bool:
-    """An empty container may be a worker's cache, which it should keep between passes."""
-    return type(value) in (list, dict, set) and not value
+def _may_be_swapped_in(code: Any, name: str, module: str) -> bool:
+    """Whether a function or class was defined elsewhere or by another name, so a cell may have set it."""
+    if getattr(code, "__module__", None) == "__main__":
+        return True
+    is_importable = isinstance(code, FunctionType | type) and "<" not in code.__qualname__
+    return is_importable and (code.__module__, code.__name__) != (module, name)
 
 
 def _is_plain(value: Any, level: int = 0) -> bool:

@@ -154,13 +154,14 @@ def _work(channel: Connection, scratch: int) -> None:
     entering = partial(_write_place, scratch)
     torch.set_num_threads(1)
     work: Any = None
+    sent_empty: set[tuple[int, str]] = set()
     while True:
         data, message = channel.recv_bytes(), None
         arrays: list[pickle.PickleBuffer] = []
         try:
             message = pickle.loads(data)
             if isinstance(message, WorkerInit):
-                work, reply = _initialize(message), packed(None)
+                work, reply = _initialize(message, sent_empty), packed(None)
             else:
                 made = work(message, entering)
                 entering(-1)
@@ -176,7 +177,7 @@ def _work(channel: Connection, scratch: int) -> None:
         channel.send((bytes(reply), _write_arrays(scratch, arrays)))
 
 
-def _initialize(init: WorkerInit) -> Any:
+def _initialize(init: WorkerInit, sent_empty: set[tuple[int, str]]) -> Any:
     sys.path[:] = init.path
     os.chdir(init.folder)
     threads = {name: count for name, count in os.environ.items() if name.endswith("_NUM_THREADS")}
@@ -184,9 +185,21 @@ def _initialize(init: WorkerInit) -> Any:
     os.environ.update(init.environment | threads)
     importlib.invalidate_caches()
     work = pickle.loads(init.work)
-    for holder, name, value in pickle.loads(init.variables) if init.variables else ():
-        setattr(holder, name, value)
+    _set_variables(pickle.loads(init.variables) if init.variables else [], sent_empty)
     return work
+
+
+def _set_variables(variables: list[tuple[Any, str, Any]], sent_empty: set[tuple[int, str]]) -> None:
+    """A container that stays empty in the loader's process may be this worker's cache, and is left alone."""
+    for holder, name, value in variables:
+        place, own = (id(holder), name), vars(holder).get(name)
+        if type(value) not in (list, dict, set) or value:
+            sent_empty.discard(place)
+            setattr(holder, name, value)
+        elif place not in sent_empty:
+            sent_empty.add(place)
+            if type(own) is not type(value) or own:  # Other objects may hold the one that its file made.
+                setattr(holder, name, value)
 
 
 def _write_place(scratch: int, place: int) -> None:

@@ -67,6 +67,15 @@ class Config:
 def offset():
     return 1
 
+def other_offset():
+    return 2
+
+EXTRAS, SEEN = [10], []
+
+def with_extras(image):
+    SEEN.append(image)
+    return torch.tensor([sum(EXTRAS), offset(), len(SEEN)])
+
 def step(image, cfg=CFG):
     with LOCK:
         return torch.tensor([CFG.strength, cfg.strength, Config.strength, int(GAIN), offset()])
@@ -99,6 +108,18 @@ def test_workers_see_objects_classes_tensors_and_functions_that_a_cell_changed(m
         cell,
     )
     assert next(iter(loader)).tolist() == [[2, 2, 3, 4, 5]] and not recwarn.list
+
+
+@pytest.mark.interpreter
+def test_workers_see_an_emptied_list_and_a_swapped_function_and_keep_their_own_cache(my_aug, pets):
+    loader = nbloader.load(pets, transform=my_aug.with_extras, num_workers=1, limit=1, fields="image")
+    assert next(iter(loader)).tolist() == [[10, 1, 1]]
+    my_aug.EXTRAS.clear()
+    assert next(iter(loader)).tolist() == [[0, 1, 2]]
+    my_aug.offset = my_aug.other_offset
+    assert next(iter(loader))[0, 1] == 2
+    my_aug.offset = int
+    assert next(iter(loader))[0, 1] == 0
 
 
 def test_settings_that_cannot_be_sent_are_said(my_aug):
