@@ -7,7 +7,7 @@ every worker and every epoch. Albumentations has such generators, also where a f
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbloader.transforms.steps import OnArray, inner_steps, library_of
+from nbloader.transforms.steps import OnArray, inner_steps, is_albumentations, library_of
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -59,21 +59,26 @@ def _held_by(step: Any) -> Iterator[Any]:
     """Yields the generators and Albumentations' steps that a step can reach, the nearest first."""
     queue, seen = [step], {id(step), *map(id, _GLOBAL_GENERATORS)}
     for value in queue:
-        if _is_generator(type(value)):
+        if _is_generator(value):
             yield value
             continue
-        for part in _parts_of(value):
+        parts = []
+        with suppress(Exception):  # A proxy may raise anything when it is looked at, and the step still runs.
+            parts = list(_parts_of(value))
+        for part in parts:
             if type(part) not in _HOLD_NOTHING and id(part) not in seen and len(queue) < _MOST_OBJECTS:
                 seen.add(id(part))
                 queue.append(part)
 
 
-def _is_generator(kind: type) -> bool:
+def _is_generator(value: Any) -> bool:
+    """Whether it is a generator that can be seeded, or a step of Albumentations, which holds two."""
+    kind = type(value)
+    if kind is np.random.RandomState:
+        return value.get_state(legacy=False)["bit_generator"] == "MT19937"
     if issubclass(kind, _GENERATORS):
         return kind is not random.SystemRandom
-    return hasattr(kind, "set_random_state") and any(
-        base.__module__.startswith("albumentations.") for base in kind.__mro__
-    )
+    return hasattr(kind, "set_random_state") and is_albumentations(value)
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
@@ -92,9 +97,9 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
     if kind is OnArray:
         return [value.fn]
-    if library_of(value) or issubclass(kind, ModuleType):
-        return [*inner_steps(value), getattr(value, "lambd", None)] if library_of(value) else ()
-    return [*getattr(value, "__dict__", {}).values(), kind]
+    if library_of(value):
+        return [*inner_steps(value), getattr(value, "lambd", None)]
+    return () if issubclass(kind, ModuleType) else [*getattr(value, "__dict__", {}).values(), kind]
 
 
 def _used_by(function: FunctionType) -> Iterator[Any]:

@@ -72,3 +72,15 @@ def test_the_steps_of_an_albumentations_compose_draw_independently(wrap):
     flips = CompiledTransform(wrap(A.Compose([A.HorizontalFlip(), A.VerticalFlip()])))
     corners = Counter(int(flips.run(image, seed)[0][0].argmax()) for seed in range(200))
     assert all(30 < corners[corner] < 70 for corner in range(4))
+
+
+def test_a_step_that_holds_what_cannot_be_searched_or_seeded_still_runs():
+    class Settings:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return {"angle": 90}[name]
+
+    held = Settings(), np.random.RandomState(np.random.PCG64(0))
+    turned = CompiledTransform(lambda image: image.rotate(held[0].angle, expand=True)).run(IMAGE, 0)[0]
+    assert turned.shape == (3, 16, 12)
