@@ -169,7 +169,7 @@ def _call_with_target(step: Any, image: Any, followers: Followers) -> Any:
     if "masks" in target and size_of(image) not in (None, mask_size(target["masks"])):
         raise ValueError("It changed the image's size, but not that of target['masks']. Move them alike.")
     if numbers_rows:
-        moved = {name: target[name] for name in ("boxes", "masks") if name in target}
+        moved: Target = {name: target[name] for name in ("boxes", "masks") if name in target}
         followers.update_target(moved, target["labels"])
     else:
         followers.replace_target(target)

@@ -35,6 +35,7 @@ def seeded_generators(step: Any) -> Iterator[None]:
 
 def _seed(generator: Any, seed: int) -> Callable[[], object]:
     """Seeds a generator, and returns the call that restores it."""
+    restore: Callable[[], object]
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         restore = partial(setattr, bits, "state", bits.state)
