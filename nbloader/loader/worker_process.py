@@ -4,7 +4,7 @@ The server is a fresh interpreter that imports torch once and never touches S3, 
 survive a fork. `multiprocessing`'s own would import the user's script again.
 
 Each worker shares a nameless scratch file with the loader, which takes nothing from /dev/shm. It holds the
-place of the step that the worker is in, then the traceback of a crash, then a reply's arrays, which would
+place of the step that the worker is in, then the traceback of a crash, then a message's arrays, which would
 need several turns and copies to get through a socket.
 """
 
@@ -20,7 +20,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -32,11 +32,13 @@ import numpy as np
 import torch
 
 from nbloader.errors import NbloaderError, TransformError
+from nbloader.sample import BufferPool
 
 NUMBER_BYTES = 4
 ARRAYS_START = 4096
 REQUEST_BYTES = 256
 _POLL_SECONDS = 0.25
+_IMAGE_SIZES = range(2**17, 2**23)  # smaller ones fault no pages, and larger ones are not worth holding
 
 
 class WorkerInit(NamedTuple):
@@ -155,11 +157,12 @@ def _work(channel: Connection, scratch: int) -> None:
     torch.set_num_threads(1)
     work: Any = None
     sent_empty: set[tuple[int, str]] = set()
+    buffers = BufferPool(8)
     while True:
-        data, message = channel.recv_bytes(), None
+        (data, sizes), message = channel.recv(), None
         arrays: list[pickle.PickleBuffer] = []
         try:
-            message = pickle.loads(data)
+            message = pickle.loads(data, buffers=read_arrays(scratch, sizes, buffers))
             if isinstance(message, WorkerInit):
                 work, reply = _initialize(message, sent_empty), packed(None)
             else:
@@ -174,7 +177,7 @@ def _work(channel: Connection, scratch: int) -> None:
             name = getattr(message, "name", None)
             about = f"The sample of {name} cannot be sent back: " if name else ""
             reply = packed(TransformError(f"{about}{type(error).__name__}: {error}"))
-        channel.send((bytes(reply), _write_arrays(scratch, arrays)))
+        channel.send((bytes(reply), write_arrays(scratch, arrays)))
 
 
 def _initialize(init: WorkerInit, sent_empty: set[tuple[int, str]]) -> Any:
@@ -207,7 +210,7 @@ def _write_place(scratch: int, place: int) -> None:
     os.pwrite(scratch, as_number(place), 0)
 
 
-def _write_arrays(scratch: int, buffers: Sequence[pickle.PickleBuffer]) -> list[int]:
+def write_arrays(scratch: int, buffers: Sequence[pickle.PickleBuffer]) -> list[int]:
     offset, sizes = ARRAYS_START, []
     for buffer in buffers:
         left = buffer.raw()
@@ -216,3 +219,12 @@ def _write_arrays(scratch: int, buffers: Sequence[pickle.PickleBuffer]) -> list[
             written = os.pwrite(scratch, left, offset)
             left, offset = left[written:], offset + written
     return sizes
+
+
+def read_arrays(scratch: int, sizes: Sequence[int], buffers: BufferPool) -> Iterator[memoryview]:
+    offset = ARRAYS_START
+    for size in sizes:
+        array = buffers.lend(size) if size in _IMAGE_SIZES else np.empty(size, np.uint8)
+        os.preadv(scratch, [array.data], offset)
+        offset += size
+        yield array.data

@@ -14,19 +14,25 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from nbloader.errors import DecodeError, NbloaderError, TransformError
 from nbloader.loader import worker_process
 from nbloader.loader.user_modules import UserModules
-from nbloader.loader.worker_process import ARRAYS_START, NUMBER_BYTES, WorkerInit, as_number, packed
+from nbloader.loader.worker_process import (
+    ARRAYS_START,
+    NUMBER_BYTES,
+    WorkerInit,
+    as_number,
+    packed,
+    read_arrays,
+    write_arrays,
+)
 from nbloader.resources import POLL_SECONDS, PerProcess, ThreadPool, at_exit
 from nbloader.sample import BufferPool, Sample
 from nbloader.timing import StageTimer
@@ -43,7 +49,6 @@ _START = (
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _TRANSFORMS = "nbloader.transforms.compiler"
-_IMAGE_SIZES = range(2**17, 2**23)  # smaller ones fault no pages, and larger ones are not worth holding
 
 
 class _ForkServer:
@@ -171,13 +176,14 @@ class Worker:
     def is_alive(self) -> bool:
         return self.end.alive and self._child.exit_code() is None
 
-    def ask(self, message: bytes | memoryview) -> Any:
-        self._channel.send_bytes(message)
+    def ask(self, message: bytes | memoryview, arrays: Sequence[pickle.PickleBuffer] = ()) -> Any:
+        """Sends a packed message with the arrays that were set aside from it, and returns the reply."""
+        self._channel.send((bytes(message), write_arrays(self._scratch, arrays)))
         while not self._channel.poll(POLL_SECONDS):
             if not self.end.alive:  # it was ended before it was forked
                 self._channel.close()
         pickled, sizes = self._channel.recv()
-        reply = pickle.loads(pickled, buffers=self._arrays(sizes))
+        reply = pickle.loads(pickled, buffers=read_arrays(self._scratch, sizes, self._buffers))
         if isinstance(reply, NbloaderError | MemoryError):
             raise reply
         return reply
@@ -192,14 +198,6 @@ class Worker:
         head = os.pread(self._scratch, ARRAYS_START, 0)
         place = int.from_bytes(head[:NUMBER_BYTES], "little", signed=True)
         return how, place if place >= 0 else None, head[NUMBER_BYTES:].decode(errors="replace").strip("\0\n")
-
-    def _arrays(self, sizes: Sequence[int]) -> Iterator[memoryview]:
-        offset = ARRAYS_START
-        for size in sizes:
-            array = self._buffers.lend(size) if size in _IMAGE_SIZES else np.empty(size, np.uint8)
-            os.preadv(self._scratch, [array.data], offset)
-            offset += size
-            yield array.data
 
 
 def _new_scratch() -> int:
@@ -329,14 +327,15 @@ class WorkerSession:
         self._pool.release(self)
 
     def _ask(self, chunk: _Chunk | None) -> Any:
-        message = chunk and packed(chunk)
+        arrays: list[pickle.PickleBuffer] = []
+        message = chunk and packed(chunk, arrays.append)
         worker = self._borrow()
         try:
             if worker.init is not self._init:
                 worker.init = None
                 worker.ask(self._init)
                 worker.init = self._init
-            return None if message is None else worker.ask(message)
+            return None if message is None else worker.ask(message, arrays)
         except (EOFError, OSError):
             raise self._death(worker, chunk) from None
         finally:

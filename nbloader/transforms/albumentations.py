@@ -9,6 +9,7 @@ import torch
 from torchvision.ops import box_convert
 
 from nbloader.decode.forms import as_array, size_of
+from nbloader.transforms.fused import FusedImage
 from nbloader.transforms.generators import seeded_generators
 from nbloader.transforms.steps import library_of, like, name_of
 from nbloader.transforms.targets import Followers, Target
@@ -28,11 +29,11 @@ def call(step: Any, image: Any, followers: Followers | None, finished: Callable[
     target, mask = (followers.target, followers.mask) if followers else (None, None)
     if target is not None:
         step = _following_boxes(step)
-    data = {"image": as_array(image)}
+    data = {"image": image.export_array() if isinstance(image, FusedImage) else as_array(image)}
     if mask is not None:
         data["mask"] = _channels_last(mask)
     if target is not None:
-        data |= _box_arguments(step, target, image)
+        data |= _box_arguments(step, target, data["image"])
     with seeded_generators(step):
         if finished and _holds_steps(step):
             timer = _InnerTimer(step, finished)

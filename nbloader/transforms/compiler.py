@@ -31,6 +31,7 @@ from nbloader.transforms.steps import (
     ViewTransforms,
     every_step,
     flatten,
+    is_albumentations,
     is_image_processor,
     name_of,
 )
@@ -233,7 +234,8 @@ class CompiledTransform:
         shared = _keeping(views[0][1]) if len(views) > 1 and isinstance(views[0][1], EncodedImage) else None
         for plan, (seed, image) in zip(self._plans, views, strict=True):
             if isinstance(image, EncodedImage):
-                image = (shared or image).upright()
+                image = FusedImage(shared or image, self._uses_kernels)
+                image.decode()
                 timer.record(DECODING)
             if plan.unfused:
                 image = self._run_from_unfused(plan, image, seed, sample, timer, entering)
@@ -315,9 +317,7 @@ class CompiledTransform:
                 continue
             if sample.seed is not None:
                 seed_globals(mix(seed, self.streams[place]))  # So no step shifts another's draws.
-            image = self._call(
-                place, plan, image.export() if isinstance(image, FusedImage) else image, sample, timer
-            )
+            image = self._call(place, plan, image, sample, timer)
             timer.record(self.stages[place])
         if (
             isinstance(image, Image.Image)
@@ -330,6 +330,9 @@ class CompiledTransform:
     def _call(self, place: int, plan: ViewPlan, image: Any, sample: Sample, timer: StageTimer) -> Any:
         step, followers = self.steps[place], self._followers(sample, image) if len(sample.kinds) > 1 else None
         finished = partial(_record_inner, timer, self.stages[place])
+        # Albumentations takes an array, which is quicker to get without making a PIL image first.
+        if isinstance(image, FusedImage) and not (image.is_pillow and is_albumentations(step)):
+            image = image.export()
         try:
             result = adapters.call(
                 step, image, followers, among_others=len(plan.places) > 1, finished=finished
@@ -341,7 +344,8 @@ class CompiledTransform:
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
-            raise self._failure(place, sample, describe(image), error) from error
+            given = describe(image.export() if isinstance(image, FusedImage) else image)
+            raise self._failure(place, sample, given, error) from error
         return as_rgb(result) if plan.keeps_rgb else result
 
     def _failure(self, place: int, sample: Sample, given: str, error: BaseException) -> Exception:

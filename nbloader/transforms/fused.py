@@ -110,6 +110,11 @@ class FusedImage:
         return self.scaling is not None or not self.has_levels
 
     @property
+    def is_pillow(self) -> bool:
+        """Whether `export` gives a PIL image."""
+        return not self.is_float and self.form is Image.Image
+
+    @property
     def white(self) -> float:
         return 1.0 if self.is_float else 255.0
 
@@ -354,6 +359,11 @@ class FusedImage:
             pixels = torch.empty((self.channels, self.height, self.width), dtype=torch.uint8, device="cpu")
             self.write_levels(pixels.numpy())
         return tv_tensors.Image(pixels) if self.form is tv_tensors.Image else pixels
+
+    def export_array(self) -> np.ndarray:
+        """Returns what NumPy would make of the PIL image that `export` gives."""
+        self._round()
+        return np.array(self._upright()[:, :, 0] if self.channels == 1 else self._upright(), order="C")
 
     @property
     def _truncates(self) -> bool:
