@@ -320,7 +320,12 @@ class Loader(PrefetchingLoader, DataLoader[Any]):
     @property
     def notes(self) -> list[Note]:
         """What was decided or left out. Each note has `text`, `warning` and `keys`."""
-        return [] if self._base is None else self._base.our_notes()
+        return vars(self).get("notes", [] if self._base is None else self._base.our_notes())
+
+    @notes.setter
+    def notes(self, value: Any) -> None:
+        """A program that was written for the first release may keep something of its own by this name."""
+        vars(self)["notes"] = value
 
     @property
     def skipped(self) -> list[str]:

@@ -121,7 +121,10 @@ def test_a_subclass_may_keep_notes_of_its_own(pets):
             super().__init__(root, limit=3)
 
     assert Scans(pets).notes == ["a doctor's"]
-    assert nbloader.Loader(Scans(pets)).notes == ImageDataset(pets, limit=3).notes
+    loader = nbloader.Loader(Scans(pets))
+    assert loader.notes == ImageDataset(pets, limit=3).notes
+    loader.notes = "second try"
+    assert loader.notes == "second try"
 
 
 def test_a_stock_loader_lets_each_large_image_go_once_it_is_used(tmp_path):
