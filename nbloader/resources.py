@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -268,6 +269,18 @@ def one_torch_thread() -> Iterator[None]:
 
 # `set_num_threads` sets the calling thread's count, and also the count with which new threads start.
 _changing_default = threading.RLock()
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector, which a flood of small objects would send through all of torch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def start_threads(work: Callable[[], None], count: int, started: list[threading.Thread]) -> None:

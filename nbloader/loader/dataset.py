@@ -2,8 +2,8 @@
 
 import operator
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -320,6 +320,15 @@ class _WarningList(list[Any]):
     append, extend, insert = _warning(list.append), _warning(list.extend), _warning(list.insert)
     pop, remove, clear = _warning(list.pop), _warning(list.remove), _warning(list.clear)
     sort, reverse = _warning(list.sort), _warning(list.reverse)
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        super().__init__(items)
+        with suppress(ImportError):
+            import yaml
+
+            # PyYAML knows types exactly, so it would refuse to write this as the list that it is.
+            for dumper in (yaml.SafeDumper, yaml.Dumper):
+                dumper.add_representer(_WarningList, dumper.represent_list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

@@ -22,6 +22,7 @@ from nbloader.randomness import Rng, mix, seed_globals
 from nbloader.sample import BatchBuffer, Column, FieldKind, Sample
 from nbloader.timing import DECODING, StageTimer
 from nbloader.transforms import adapters, jit, notes
+from nbloader.transforms.builders import Context
 from nbloader.transforms.evaluation import view_transforms
 from nbloader.transforms.failures import UserCodeError
 from nbloader.transforms.fused import TO_UNIT_RANGE, FusedImage, Scaling
@@ -36,7 +37,6 @@ from nbloader.transforms.steps import (
     name_of,
 )
 from nbloader.transforms.table import (
-    Context,
     Effect,
     is_random,
     known,

@@ -145,6 +145,12 @@ def resize_keeping_ratio(size: Size, longest: float, mode: str, image: FusedImag
     image.resize(max(round(image.width / ratio), 1), max(round(image.height / ratio), 1), mode)
 
 
+def letterbox(layout: Callable[[int, int], tuple[int, int, list[int]]], image: FusedImage, rng: Rng) -> None:
+    width, height, sides = layout(image.width, image.height)
+    image.resize(width, height, "bilinear")
+    pad(sides, "constant", Fill(), image, rng)
+
+
 def random_resized_crop(
     size: Size, scale: Range, ratio: Range, modes: Sequence[str], image: FusedImage, rng: Rng
 ) -> None:

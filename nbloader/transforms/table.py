@@ -1,14 +1,13 @@
 """Says what we know of a step: its operation, whether it is random, and its counterpart for validation.
 
-To fuse another step, write its operation in `operations.py` and give it a row here. A builder returns None
-for a setting that its operation does not match. Such a step runs as it is, and so does any subclass.
+To fuse another step, write its operation in `operations.py`, read its settings in `builders.py`, and give it
+a row here. A subclass of a step has no row, so it runs as it is.
 """
 
 import copy
 import itertools
-import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,20 +18,15 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from nbloader.randomness import Rng
+from nbloader.transforms import builders
 from nbloader.transforms import operations as ops
-from nbloader.transforms import policies
-from nbloader.transforms.fused import FusedImage
-from nbloader.transforms.operations import Convert, Fill, Normalize, Operation, Resampling
+from nbloader.transforms.builders import Built, Context
+from nbloader.transforms.operations import Convert, Normalize, Operation
 from nbloader.transforms.presets import centre_of
 from nbloader.transforms.steps import flatten, inner_steps, library_of
 
 #: The first and the last release of each library that the operations are tested against.
 TESTED_VERSIONS = {"torchvision": ((0, 23), (0, 29)), "timm": ((1, 0), (1, 0))}
-
-_SMOOTH = ("bilinear", "bicubic")
-_PILLOW_MODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
-_NUMPY_PADDING = ("constant", "edge", "reflect", "symmetric")
 
 
 class Effect(Enum):
@@ -44,17 +38,6 @@ class Effect(Enum):
     MOVES = "moves"
     SIZES = "sizes"  # it moves pixels, and sets the size that a batch will have
     HOLDS = "holds"  # it runs other steps
-
-
-class Context(NamedTuple):
-    """What a builder must know of the place where its step stands."""
-
-    form: type | None = Image.Image  # of the image; None after a step that we do not know
-    keeps_rgb: bool = False
-    has_kernels: bool = True
-
-
-Built = Operation | list[Operation] | None
 
 
 class Known(NamedTuple):
@@ -106,206 +89,6 @@ def _is_patched(step: Any) -> bool:
     return bool(hooked) or not own.keys().isdisjoint(("forward", "transform", "make_params", "get_params"))
 
 
-# Reading settings
-
-
-def _lengths(value: Any) -> tuple[int, ...]:
-    lengths = tuple(value) if isinstance(value, Sequence) else (value,)
-    if not all(isinstance(length, int) and length >= 0 for length in lengths):
-        raise ValueError(value)
-    return lengths
-
-
-def _size(value: Any) -> ops.Size:
-    height, width = _lengths(value)
-    if not (height and width):
-        raise ValueError(value)
-    return height, width
-
-
-def _sides(padding: Any) -> tuple[int, ...]:
-    """Returns the padding at left, top, right and bottom."""
-    lengths = _lengths(padding or 0)
-    left, top, right, bottom = lengths * (4 // len(lengths))
-    return left, top, right, bottom
-
-
-def _mode(interpolation: Any, allowed: Sequence[str] = _SMOOTH) -> str:
-    name = getattr(interpolation, "value", interpolation)
-    return allowed[allowed.index(_PILLOW_MODES.get(name, name))]
-
-
-def _resizing_mode(step: Any, context: Context) -> str:
-    if step.antialias is not True and context.form is not Image.Image:  # Pillow always antialiases.
-        raise ValueError(step.antialias)
-    return _mode(step.interpolation)
-
-
-def _resampling(step: Any) -> Resampling:
-    return Resampling(_mode(step.interpolation, ("nearest", *_SMOOTH)), Fill(step.fill))
-
-
-def _padding(step: Any) -> tuple[str, Fill]:
-    return _NUMPY_PADDING[_NUMPY_PADDING.index(step.padding_mode)], Fill(step.fill)
-
-
-def _varies(*ranges: Any) -> bool:
-    return any(bounds is not None and bounds[0] != bounds[1] for bounds in ranges)
-
-
-# Builders for geometry
-
-
-def _center_crop(size: Any) -> Operation:
-    return partial(ops.center_crop, _size(size), "constant", Fill())
-
-
-def _random_crop(step: Any, context: Context) -> Built:
-    sides = _sides(step.padding)
-    if library_of(step) == "v2":  # It keeps them as left, right, top and bottom.
-        sides = sides[0], sides[2], sides[1], sides[3]
-    return partial(ops.random_crop, _size(step.size), sides, step.pad_if_needed, *_padding(step))
-
-
-def _resize(step: Any, context: Context) -> Built:
-    size = _lengths(step.size)
-    is_plain = len(size) in (1, 2) and min(size) > 0 and step.max_size is None
-    return partial(ops.resize, size, _resizing_mode(step, context)) if is_plain else None
-
-
-def _random_resized_crop(step: Any, context: Context) -> Built:
-    if library_of(step) == "timm":
-        given = step.interpolation
-        modes = tuple(map(_mode, given if isinstance(given, tuple | list) else [given]))
-    else:
-        modes = (_resizing_mode(step, context),)
-    return partial(ops.random_resized_crop, _size(step.size), tuple(step.scale), tuple(step.ratio), modes)
-
-
-def _resize_keep_ratio(step: Any, context: Context) -> Built:
-    if _scales_at_random(step):
-        return None
-    return partial(ops.resize_keeping_ratio, _size(step.size), step.longest, _mode(step.interpolation))
-
-
-def _scales_at_random(step: Any) -> bool:
-    return bool(step.random_scale_prob or step.random_aspect_prob or isinstance(step.interpolation, tuple))
-
-
-def _letterbox(step: Any, image: FusedImage, rng: Rng) -> None:
-    width, height, sides = step.layout(image.width, image.height)
-    image.resize(width, height, "bilinear")
-    ops.pad(sides, "constant", Fill(), image, rng)
-
-
-def _rotation(step: Any, context: Context) -> Built:
-    if step.expand and step.center is not None:  # Pillow and torch place the result differently.
-        return None
-    return partial(ops.rotate, tuple(step.degrees), step.expand, step.center, _resampling(step))
-
-
-def _affine(step: Any, context: Context) -> Built:
-    shear = (*(step.shear or ()), 0, 0, 0, 0)[:4]
-    ranges = tuple(step.degrees), step.translate or (0, 0), step.scale or (1, 1), shear
-    return partial(ops.affine, *ranges, step.center, _resampling(step))
-
-
-def _affine_varies(step: Any) -> bool:
-    shear = step.shear or (0, 0)
-    return _varies(step.degrees, step.scale, shear[:2], shear[2:] or None) or any(step.translate or ())
-
-
-# Builders for colour
-
-
-def _sometimes(step: Any, operation: Operation) -> Operation:
-    return partial(ops.maybe, step.p, [operation])
-
-
-def _by_chance(method: Callable[..., None], *settings: str) -> Callable[[Any, Context], Built]:
-    """Returns the builder for a step that by its chance `p` calls a method of the image."""
-    return lambda step, _: _sometimes(
-        step, partial(ops.fixed, method, tuple(getattr(step, name) for name in settings))
-    )
-
-
-def _color_jitter(step: Any, context: Context) -> Built:
-    ranges = ((kind, getattr(step, name)) for name, kind in ops.COLOUR_KINDS.items())
-    return partial(ops.color_jitter, [(kind, bounds and tuple(bounds)) for kind, bounds in ranges])
-
-
-def _grayscale(step: Any, context: Context) -> Built:
-    channels = 3 if context.keeps_rgb else step.num_output_channels
-    return partial(ops.fixed, FusedImage.make_grey, (channels,)) if channels in (1, 3) else None
-
-
-def _posterize(step: Any, context: Context) -> Built:
-    return _by_chance(FusedImage.posterize, "bits")(step, context) if step.bits in range(9) else None
-
-
-def _erasing(step: Any, context: Context) -> Built:
-    is_noise = step.value is None or isinstance(step.value, str)
-    log_ratio = math.log(step.ratio[0]), math.log(step.ratio[1])
-    return partial(ops.erase, step.p, (1, 1), step.scale, log_ratio, "pixel" if is_noise else step.value)
-
-
-def _timm_erasing(step: Any, context: Context) -> Built:
-    if torch.device(step.device).type != "cpu":
-        return None
-    value = "pixel" if step.per_pixel else "channel" if step.rand_color else 0
-    counts, scale = (step.min_count, step.max_count), (step.min_area, step.max_area)
-    return partial(ops.erase, step.probability, counts, scale, step.log_aspect_ratio, value)
-
-
-# Builders for conversions
-
-
-def _to_dtype(step: Any, context: Context) -> Built:
-    dtype = step.dtype
-    if isinstance(dtype, dict):
-        of_masks, of_boxes = (dtype.get(kind, dtype.get("others")) for kind in _FOLLOWERS)
-        if context.form in (None, Image.Image) or of_masks not in (None, torch.int64) or of_boxes:
-            return None
-        dtype = dtype.get(context.form)
-    return (
-        Convert(dtype=dtype)
-        if getattr(step, "scale", True) and dtype in (torch.float32, torch.uint8)
-        else None
-    )
-
-
-_FOLLOWERS = tv_tensors.Mask, tv_tensors.BoundingBoxes
-
-
-def _normalize(step: Any, context: Context) -> Normalize | None:
-    mean, std = np.broadcast_arrays(*(_numbers(values) for values in (step.mean, step.std)))
-    broadcasts = library_of(step) == "v2" and not step.inplace
-    return Normalize(mean, std, broadcasts) if std.all() and len(std) else None
-
-
-def _numbers(values: Any) -> np.ndarray:
-    return np.array(values.tolist() if isinstance(values, torch.Tensor) else values, float).reshape(-1)
-
-
-def _of_weights(step: Any, context: Context) -> Built:
-    """Builds what `weights.transforms()` gives for a classifier or a segmentation model."""
-    built: list[Any] = []
-    if step.resize_size is not None:
-        built.append(partial(ops.resize, _lengths(step.resize_size), _resizing_mode(step, context)))
-    if hasattr(step, "crop_size"):
-        built.append(_center_crop(list(step.crop_size) * 2))
-    normalize = _normalize(step, context)
-    return [*built, Convert(torch.Tensor, torch.float32), normalize] if normalize else None
-
-
-def _converts(form: type | None = None, dtype: torch.dtype | None = None) -> Known:
-    return Known(Effect.CONVERTS, lambda *_: Convert(form, dtype), needs_kernels=False)
-
-
-def _maybe_to_tensor(step: Any, context: Context) -> Built:
-    return Convert(torch.Tensor, torch.float32) if context.form is Image.Image else None
-
-
 # Builders for steps made of steps
 
 
@@ -334,53 +117,16 @@ def _random_choice(step: Any, context: Context) -> Built:
     return partial(ops.one_of, bounds, parts) if len(bounds) == len(parts) > 0 else None
 
 
-def _rand_augment(step: Any, context: Context) -> Built:
-    augmenter = policies.Augmenter(policies.Strengths(), step.num_magnitude_bins, _resampling(step))
-    is_usual = step.magnitude in range(augmenter.bins) and augmenter.bins > 1
-    return partial(policies.rand_augment, augmenter, step.num_ops, step.magnitude) if is_usual else None
+# Whether a step is random
 
 
-def _trivial_augment(step: Any, context: Context) -> Built:
-    augmenter = policies.Augmenter(policies.WIDE, step.num_magnitude_bins, _resampling(step))
-    return partial(policies.trivial_augment, augmenter) if augmenter.bins > 1 else None
+def _varies(*ranges: Any) -> bool:
+    return any(bounds is not None and bounds[0] != bounds[1] for bounds in ranges)
 
 
-def _auto_augment(step: Any, context: Context) -> Built:
-    listed = step.policies if library_of(step) == "v1" else step._policies
-    return partial(
-        policies.auto_augment, policies.Augmenter(policies.Strengths(), 10, _resampling(step)), listed
-    )
-
-
-def _timm_change(change: Any) -> policies.TimmChange:
-    timm, name = sys.modules[type(change).__module__], change.name
-    is_stock = library_of(change) == "timm" and name in policies.TIMM_NAMES
-    if (
-        not is_stock
-        or change.aug_fn is not timm.NAME_TO_OP[name]
-        or change.level_fn is not timm.LEVEL_TO_ARG[name]
-    ):
-        raise ValueError(name)
-    given, settings = change.kwargs["resample"], change.hparams
-    modes = [
-        _mode(each, ("nearest", *_SMOOTH)) for each in (given if isinstance(given, Sequence) else [given])
-    ]
-    shift = (
-        settings.get("translate_pct", 0.45) if name.endswith("Rel") else settings.get("translate_const", 0)
-    )
-    spread = max(change.magnitude_std, 0), change.magnitude_max or 10
-    fill = tuple(change.kwargs["fillcolor"])
-    return policies.TimmChange(name, change.prob, change.magnitude, *spread, tuple(modes), fill, shift)
-
-
-def _timm_rand_augment(step: Any, context: Context) -> Built:
-    weights = None if step.choice_weights is None else list(step.choice_weights)
-    return partial(policies.timm_rand_augment, list(map(_timm_change, step.ops)), step.num_layers, weights)
-
-
-def _timm_auto_augment(step: Any, context: Context) -> Built:
-    choices: list[list[Any]] = [list(map(_timm_change, policy)) for policy in step.policy]
-    return partial(ops.one_of, range(1, len(choices) + 1), choices)
+def _affine_varies(step: Any) -> bool:
+    shear = step.shear or (0, 0)
+    return _varies(step.degrees, step.scale, shear[:2], shear[2:] or None) or any(step.translate or ())
 
 
 # Counterparts for validation
@@ -390,8 +136,8 @@ def _resized_and_centred(step: Any, masks: bool) -> list[Any]:
     mode = step.interpolation
     if library_of(step) == "albumentations":
         mode = "bicubic" if mode == 2 else "bilinear"  # OpenCV's numbers are not Pillow's.
-    mode = InterpolationMode("bilinear" if isinstance(mode, tuple | list) else _PILLOW_MODES.get(mode, mode))
-    return centre_of(*step.size, masks=masks, interpolation=mode)
+    name = "bilinear" if isinstance(mode, tuple | list) else builders.PILLOW_MODES.get(mode, mode)
+    return centre_of(*step.size, masks=masks, interpolation=InterpolationMode(name))
 
 
 def _centred(step: Any, masks: bool) -> list[Any]:
@@ -444,13 +190,17 @@ def _unreadable(step: Any, masks: bool) -> None:
 # The table
 
 
+def _converts(form: type | None = None, dtype: torch.dtype | None = None) -> Known:
+    return Known(Effect.CONVERTS, lambda *_: Convert(form, dtype), needs_kernels=False)
+
+
 def _geometric(effect: Effect, build: Callable[[Any, Context], Built], **rest: Any) -> Known:
     return Known(effect, build, needs_kernels=False, **rest)
 
 
 _RESIZED_CROP = _geometric(
     Effect.SIZES,
-    _random_resized_crop,
+    builders.random_resized_crop,
     random=lambda step: min(step.scale) < 1 or _varies(step.ratio),
     counterpart=_resized_and_centred,
 )
@@ -460,47 +210,40 @@ _POLICY = partial(Known, Effect.MOVES, random=True, moves_only_the_image=True)
 # fmt: off
 _TORCHVISION = {
     "RandomResizedCrop": _RESIZED_CROP,
-    "Resize": _geometric(Effect.SIZES, _resize),
-    "CenterCrop": _geometric(Effect.SIZES, lambda step, _: _center_crop(step.size)),
-    "RandomCrop": _geometric(Effect.SIZES, _random_crop, random=True, counterpart=_centred),
-    "Pad": _geometric(Effect.MOVES, lambda step, _: partial(ops.pad, _sides(step.padding), *_padding(step))),
+    "Resize": _geometric(Effect.SIZES, builders.resize),
+    "CenterCrop": _geometric(Effect.SIZES, builders.center_crop),
+    "RandomCrop": _geometric(Effect.SIZES, builders.random_crop, random=True, counterpart=_centred),
+    "Pad": _geometric(Effect.MOVES, builders.pad),
     "RandomHorizontalFlip": _geometric(Effect.MOVES, lambda step, _: partial(ops.flip, True, step.p)),
     "RandomVerticalFlip": _geometric(Effect.MOVES, lambda step, _: partial(ops.flip, False, step.p)),
-    "RandomRotation": Known(Effect.MOVES, _rotation, lambda step: _varies(step.degrees)),
-    "RandomAffine": Known(Effect.MOVES, _affine, _affine_varies),
-    "RandomPerspective": Known(
-        Effect.MOVES,
-        lambda step, _: _sometimes(step, partial(ops.perspective, step.distortion_scale, _resampling(step))),
-        lambda step: step.distortion_scale > 0),
+    "RandomRotation": Known(Effect.MOVES, builders.rotation, lambda step: _varies(step.degrees)),
+    "RandomAffine": Known(Effect.MOVES, builders.affine, _affine_varies),
+    "RandomPerspective": Known(Effect.MOVES, builders.perspective, lambda step: step.distortion_scale > 0),
     **dict.fromkeys(("ElasticTransform", "RandomZoomOut", "RandomIoUCrop"), Known(Effect.MOVES, random=True)),
     **dict.fromkeys(("RandomResize", "RandomShortestSize", "ScaleJitter", "FiveCrop", "TenCrop"),
                     _RANDOM_SIZE),
 
     "ColorJitter": Known(
-        Effect.COLOURS, _color_jitter,
+        Effect.COLOURS, builders.color_jitter,
         lambda step: _varies(*(getattr(step, name) for name in ops.COLOUR_KINDS))),
-    "Grayscale": Known(Effect.PAINTS, _grayscale),
-    "RandomGrayscale": Known(Effect.PAINTS, lambda step, _: _sometimes(step, ops.grey_in_place)),
-    "GaussianBlur": Known(
-        Effect.PAINTS, lambda step, _: partial(ops.gaussian_blur, _size(step.kernel_size), tuple(step.sigma)),
-        lambda step: _varies(step.sigma)),
-    "RandomAdjustSharpness": Known(Effect.COLOURS, _by_chance(FusedImage.sharpen, "sharpness_factor")),
-    "RandomInvert": Known(
-        Effect.COLOURS,
-        lambda step, _: _sometimes(step, partial(ops.fixed, FusedImage.solarize, (-math.inf,)))),
-    "RandomPosterize": Known(Effect.COLOURS, _posterize),
-    "RandomSolarize": Known(Effect.COLOURS, _by_chance(FusedImage.solarize, "threshold")),
-    "RandomAutocontrast": Known(Effect.PAINTS, _by_chance(FusedImage.autocontrast)),
-    "RandomEqualize": Known(Effect.COLOURS, _by_chance(FusedImage.equalize)),
-    "RandomErasing": Known(Effect.PAINTS, _erasing, random=True),
+    "Grayscale": Known(Effect.PAINTS, builders.grayscale),
+    "RandomGrayscale": Known(Effect.PAINTS, builders.random_grayscale),
+    "GaussianBlur": Known(Effect.PAINTS, builders.gaussian_blur, lambda step: _varies(step.sigma)),
+    "RandomAdjustSharpness": Known(Effect.COLOURS, builders.sharpness),
+    "RandomInvert": Known(Effect.COLOURS, builders.invert),
+    "RandomPosterize": Known(Effect.COLOURS, builders.posterize),
+    "RandomSolarize": Known(Effect.COLOURS, builders.solarize),
+    "RandomAutocontrast": Known(Effect.PAINTS, builders.autocontrast),
+    "RandomEqualize": Known(Effect.COLOURS, builders.equalize),
+    "RandomErasing": Known(Effect.PAINTS, builders.erasing, random=True),
     "JPEG": Known(Effect.COLOURS, random=lambda step: _varies(step.quality)),
     "GaussianNoise": Known(Effect.PAINTS, random=lambda step: step.sigma > 0),
     "RandomPhotometricDistort": Known(Effect.COLOURS, random=True),
     "RandomChannelPermutation": Known(Effect.PAINTS, random=True),
 
-    "RandAugment": _POLICY(_rand_augment),
-    "TrivialAugmentWide": _POLICY(_trivial_augment),
-    "AutoAugment": _POLICY(_auto_augment),
+    "RandAugment": _POLICY(builders.rand_augment),
+    "TrivialAugmentWide": _POLICY(builders.trivial_augment),
+    "AutoAugment": _POLICY(builders.auto_augment),
     "AugMix": _POLICY(),
     "RandomApply": Known(Effect.HOLDS, _random_apply),
     "RandomChoice": Known(Effect.HOLDS, _random_choice, lambda step: len(step.transforms) > 1),
@@ -514,28 +257,29 @@ _TORCHVISION = {
     "ToPureTensor": Known(
         Effect.CONVERTS, lambda _, context: None if context.form is Image.Image else Convert(torch.Tensor),
         needs_kernels=False),
-    "ToDtype": Known(Effect.CONVERTS, _to_dtype, needs_kernels=False),
-    "ConvertImageDtype": Known(Effect.CONVERTS, _to_dtype, needs_kernels=False),
-    "Normalize": Known(Effect.CONVERTS, _normalize, needs_kernels=False),
+    "ToDtype": Known(Effect.CONVERTS, builders.to_dtype, needs_kernels=False),
+    "ConvertImageDtype": Known(Effect.CONVERTS, builders.to_dtype, needs_kernels=False),
+    "Normalize": Known(Effect.CONVERTS, builders.normalize, needs_kernels=False),
     **dict.fromkeys(("ToPILImage", "RGB", "LinearTransformation", "Identity"), Known(Effect.CONVERTS)),
     **dict.fromkeys(("ClampBoundingBoxes", "SanitizeBoundingBoxes", "ConvertBoundingBoxFormat"),
                     Known(Effect.MOVES)),
-    **dict.fromkeys(("ImageClassification", "SemanticSegmentation"), _geometric(Effect.SIZES, _of_weights)),
+    **dict.fromkeys(("ImageClassification", "SemanticSegmentation"),
+                    _geometric(Effect.SIZES, builders.weights_transforms)),
 }
 
 _TIMM = {
     "RandomResizedCropAndInterpolation": _RESIZED_CROP,
     "ResizeKeepRatio": _geometric(
-        Effect.SIZES, _resize_keep_ratio, random=_scales_at_random, counterpart=_at_one_scale),
-    "CenterCropOrPad": _geometric(
-        Effect.SIZES, lambda step, _: partial(ops.center_crop, _size(step.size), *_padding(step))),
+        Effect.SIZES, builders.resize_keep_ratio, random=builders.scales_at_random,
+        counterpart=_at_one_scale),
+    "CenterCropOrPad": _geometric(Effect.SIZES, builders.center_crop_or_pad),
     "RandomCropOrPad": Known(Effect.SIZES, random=True, counterpart=_centred_or_padded),
     "TrimBorder": Known(Effect.MOVES),
-    "RandAugment": _POLICY(_timm_rand_augment),
-    "AutoAugment": _POLICY(_timm_auto_augment),
+    "RandAugment": _POLICY(builders.timm_rand_augment),
+    "AutoAugment": _POLICY(builders.timm_auto_augment),
     "AugMixAugment": _POLICY(),
-    "RandomErasing": Known(Effect.PAINTS, _timm_erasing, random=True),
-    "MaybeToTensor": Known(Effect.CONVERTS, _maybe_to_tensor, needs_kernels=False),
+    "RandomErasing": Known(Effect.PAINTS, builders.timm_erasing, random=True),
+    "MaybeToTensor": Known(Effect.CONVERTS, builders.maybe_to_tensor, needs_kernels=False),
     "MaybePILToTensor": _converts(),
     **dict.fromkeys(("ToTensor", "ToNumpy"), Known(Effect.CONVERTS)),
 }
@@ -571,7 +315,7 @@ _TABLES: dict[str | None, dict[str, Known]] = {
     "v2": _TORCHVISION,
     "timm": _TIMM,
     "albumentations": _ALBUMENTATIONS,
-    "nbloader": {"Letterbox": _geometric(Effect.SIZES, lambda step, _: partial(_letterbox, step))},
+    "nbloader": {"Letterbox": _geometric(Effect.SIZES, builders.letterbox)},
 }
 
 

@@ -1,11 +1,13 @@
 """ImageDataset stands in for ImageFolder."""
 
 import copy
+import json
 import pickle
 import tracemalloc
 
 import pytest
 import torch
+import yaml
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -137,3 +139,8 @@ def test_a_stock_loader_lets_each_large_image_go_once_it_is_used(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 5 * 700 * 700 * 3
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, yaml.dump, json.dumps])
+def test_targets_are_written_as_a_plain_list(dump, pets):
+    assert dump(ImageDataset(pets).targets) == dump(ImageFolder(pets).targets)

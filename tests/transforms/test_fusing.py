@@ -15,8 +15,9 @@ from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.errors import TransformError
 from nbloader.options.spec import LoaderSpec
 from nbloader.randomness import Rng, mix
+from nbloader.transforms.builders import Context
 from nbloader.transforms.presets import IMAGENET, preset
-from nbloader.transforms.table import Context, operations_for
+from nbloader.transforms.table import operations_for
 from tests.support.images import encoded, textured
 from tests.support.samples import CompiledTransform
 

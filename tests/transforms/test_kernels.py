@@ -17,9 +17,10 @@ from nbloader.decode.forms import as_float, as_tensor
 from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.randomness import Rng, mix
 from nbloader.transforms import fused, policies
+from nbloader.transforms.builders import Context
 from nbloader.transforms.fused import FusedImage
 from nbloader.transforms.geometry import Warp, perspective_matrix
-from nbloader.transforms.table import Context, operations_for
+from nbloader.transforms.table import operations_for
 from tests.support.images import encoded, textured
 from tests.support.samples import CompiledTransform
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from nbloader.errors import SourceError
+from nbloader.resources import gc_paused
 from nbloader.storage.archives import members as limits
 from nbloader.storage.archives.members import COPY_AGAIN, UNPACK, Member, Storage, key_for, member_arrays
 from nbloader.storage.archives.readers import RangeReader
@@ -33,6 +34,7 @@ _ENTRY_BYTES = 400  # more than an entry of the directory has on average
 _LZMA_STEP = 4096
 
 
+@gc_paused()
 def index_zip(store: Store, ref: ObjectRef) -> dict[str, np.ndarray]:
     """Returns the arrays of `Members`. Only the directory at the archive's end is read."""
     url = store.url(ref.key)

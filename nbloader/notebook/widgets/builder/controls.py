@@ -16,7 +16,7 @@ from nbloader.options.spec import OPTIONS, Option
 QUOTES_AND_EXPANSIONS = ('"', "'", "$", "{")
 
 
-class Entries(NamedTuple):
+class TypedEntries(NamedTuple):
     """Holds what the controls say, each by its option's name."""
 
     options: dict[str, Any]
@@ -95,8 +95,8 @@ class Controls:
         self.box = parts.column(parts.row(first, *common, kind="nbl-fields nbl-common"), self.more)
         self.mark(())
 
-    def read(self, namespace: Namespace) -> Entries:
-        options, bare_words, expressions = entries = Entries({}, {}, {})
+    def read(self, namespace: Namespace) -> TypedEntries:
+        options, bare_words, expressions = entries = TypedEntries({}, {}, {})
         for name, control in self.by_name.items():
             self.unreadable = name
             word = control.word(namespace)
