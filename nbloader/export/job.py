@@ -18,7 +18,7 @@ from nbloader.export.receipts import OutputSchema, read_receipt
 from nbloader.export.results import DryRunResult, JobResult, TransformResult
 from nbloader.export.runners import InProcessRunner, ProcessRunner, TaskRunner, local_workers
 from nbloader.export.tasks import JobContext, samples_a_task, task_count, tasks
-from nbloader.export.trial import Trial
+from nbloader.export.trial import Trial, TrialResult
 from nbloader.options import kinds
 from nbloader.options.spec import LoaderSpec, Source
 from nbloader.progress import progress
@@ -69,9 +69,15 @@ def run_job(
     decoding = DecodeOptions.of(spec, indexes[0].eight_bit_tiffs)
     context = JobContext(function, destination.store, options, decoding, skips=spec.on_error == "skip")
 
+    def tried_on(runner: TaskRunner) -> TrialResult:
+        (trial,) = runner.run([Trial.of(indexes)])
+        notes.extend(trial.notes)
+        on_warnings(trial.notes)
+        return trial
+
     if options.dry_run:
         with closing(_runner(context, spec, most=1)) as runner:
-            (trial,) = runner.run([Trial.of(indexes)])
+            trial = tried_on(runner)
         workers = runner.workers if options.engine == "ray" else _local_workers(spec, options)
         return DryRunResult(root, indexes, notes, trial, min(workers, total))
 
@@ -85,7 +91,7 @@ def run_job(
     )
 
     with closing(_runner(context, spec, most=max(missing, 1))) as runner:
-        (trial,) = runner.run([Trial.of(indexes)])
+        trial = tried_on(runner)
         with destination.locked():
             # Another job may have come and gone during the trial.
             resumed = None if options.overwrite else destination.resumed(job)

@@ -37,6 +37,7 @@ class EncodedOutput(NamedTuple):
     kinds: dict[str, str | None]  # of its label and its fields
     record: bytes
     chose_key: bool
+    left_mask: bool  # whether the function changed the image and returned no mask
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,7 @@ class _OutputEncoder:
         mask = values.pop("mask", ...) if source.has_mask else None
         if "image" not in values:
             _require_no_stray_image(values)
+        left_mask = mask is ... and values.get("image", self._image) is not self._image
         suffix, image, size = self._stored_image(values.pop("image", self._image))
         if mask is not None:
             values["mask"] = plain_mask(source.mask() if mask is ... else mask, size)
@@ -182,7 +184,7 @@ class _OutputEncoder:
         kinds = {"label": label_kind, **{field: kind_of_field(value) for field, value in fields.items()}}
         masks = ("mask", OUTLINES) if source.has_mask or self._has_outlines else ()
         return EncodedOutput(
-            key, label, kinds, record(name, suffix, image, key, label, fields, masks), chose_key
+            key, label, kinds, record(name, suffix, image, key, label, fields, masks), chose_key, left_mask
         )
 
     def _stored_image(self, image: Any) -> tuple[str, bytes, tuple[int, int] | None]:

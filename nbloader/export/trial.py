@@ -9,7 +9,7 @@ import torch
 
 from nbloader.decode.forms import size_of
 from nbloader.decode.image import DecodeOptions, EncodedImage
-from nbloader.errors import NbloaderError
+from nbloader.errors import NbloaderError, Note
 from nbloader.export.encoding import as_numpy
 from nbloader.export.outputs import EncodedOutput, SourceSample, outputs_of, source_samples
 from nbloader.export.receipts import OutputSchema
@@ -52,6 +52,15 @@ class TrialResult:
 
     tried: list[TrialSample] = field(default_factory=list)
     schema: OutputSchema = field(default_factory=OutputSchema)
+    left_masks: bool = False
+
+    @property
+    def notes(self) -> list[Note]:
+        text = (
+            "The function returns a new image and no mask, so the source's mask is stored unmoved. Return "
+            '"mask" too: moved as the image is, or as it came.'
+        )
+        return [Note(text, warning=True)] if self.left_masks else []
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,7 @@ class Trial:
             shown = _shown(source, outputs) if context.options.dry_run else ()
             result.tried.append(TrialSample(source.key, seconds, len(outputs), size, shown=shown))
             for output in outputs:
+                result.left_masks |= output.left_mask
                 result.schema.add(output.kinds, dict.fromkeys(output.kinds, output.key))
             is_late = sum(each.seconds for each in result.tried) > _PATIENCE_SECONDS
             if is_late or (position + 1 >= _ENOUGH and result.schema.kinds):

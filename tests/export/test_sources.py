@@ -84,6 +84,11 @@ def test_a_mask_that_does_not_fit_stops_the_job(scans, tmp_path, fn, message):
         transform(scans, fn, tmp_path, **MASKS)
 
 
+def test_a_new_image_without_its_mask_gets_a_warning(scans, tmp_path):
+    with pytest.warns(nbloader.NbloaderWarning, match="stored unmoved"):
+        transform(scans, lambda sample: {"image": sample["image"].rotate(180)}, tmp_path, **MASKS)
+
+
 def test_a_changed_mask_is_a_changed_source(scans, tmp_path):
     source = write_files(tmp_path / "in", files_in(scans))
     transform(source, dict, tmp_path / "out", **MASKS)

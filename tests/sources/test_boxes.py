@@ -164,6 +164,12 @@ def test_yolo_never_validates_on_training_images(yolo):
     assert note(yolo("", "train: images\nval: images\nnames: [cat]"), "1 image from val").warning
 
 
+def test_yolo_outlines_that_are_all_as_long_may_be_keypoints(yolo):
+    assert note(yolo("0 .5 .5 .8 .8 .2 .2 .3 .7 .6 .6\n" * 5), "kpt_shape").warning
+    rotated = yolo("0 .2 .2 .8 .2 .8 .8 .2 .8\n" * 5)
+    assert not any("kpt_shape" in each.text for each in rotated.notes)
+
+
 def test_yolo_keypoints_are_no_outline(yolo):
     index = yolo("0 .5 .5 1 1 .1 .1 2", "train: images\nnames: [cat]\nkpt_shape: [1, 3]")
     assert named(index) == {"images/a.jpg": [("cat", 0, 0, 1, 1)]}

@@ -29,6 +29,5 @@ def transform_dataset(call: Call) -> Any:
     if (function := options.pop("fn", None)) is None:
         raise OptionError("--fn is missing: %transform_dataset SOURCE DEST --fn NAME")
     source, dest = call.arguments
-    return job.run_job(
-        source, function, dest, options, on_warnings=lambda notes: None
-    )  # the result shows them
+    # The result shows the warnings.
+    return job.run_job(source, function, dest, options, on_warnings=lambda notes: None)

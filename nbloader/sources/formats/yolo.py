@@ -251,7 +251,7 @@ def _boxes(
         entries.notes.append(
             Note(f"Found no .txt for {counted(bare, 'image')}, which YOLO takes as background.", keys)
         )
-    owners, corners, labels, outlines, has_outlines = [], [], [], [], False
+    owners, corners, labels, outlines, lengths = [], [], [], [], set()
     files = sidecars.read_texts(texts, [row for _, row in wanted])
     for (entry, _), file in zip(wanted, files, strict=True):
         for number, line in file.filled_lines():
@@ -259,10 +259,17 @@ def _boxes(
             owners.append(entry)
             labels.append(label)
             corners.append(box)
-            has_outlines |= bool(points)
+            lengths.add(len(points))
             if spec.masks is True:
                 outlines.append(pack_outline(points))
-    if has_outlines and not spec.masks:
+    # Outlines vary in length, apart from rotated boxes, whereas every object has the same keypoints.
+    if len(lengths) == 1 and max(lengths) > 8 and len(owners) >= 5:
+        text = (
+            f"Every object has {max(lengths)} numbers, which are read as its outline. If they are a box and "
+            "keypoints, name a data.yaml with kpt_shape."
+        )
+        entries.notes.append(Note(text, warning=True))
+    if any(lengths) and not spec.masks:
         entries.notes.append(Note("The objects have outlines, which masks=True loads."))
     packed = np.array(outlines, object) if spec.masks is True else None
     # Ultralytics applies the EXIF orientation before it places boxes.
