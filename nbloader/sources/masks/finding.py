@@ -212,9 +212,8 @@ def _advice(image: str, images: Files, path: str, masks: list[str]) -> str:
         return "It holds no image files."
     for key in images.keys(images.images[:20]):
         stem = stem_of(key)
-        within = re.compile(
-            rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])"
-        )  # The name is no part of a longer word.
+        # The name must be no part of a longer word.
+        within = re.compile(rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])")
         names = [mask.rpartition("/")[2] for mask in masks if within.search(stem_of(mask))]
         if names := [name for name in names if stem_of(name) != stem]:
             pattern = posixpath.join(path, within.sub("*", min(names, key=len), 1))
