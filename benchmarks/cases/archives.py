@@ -24,7 +24,7 @@ def rates(work):
         "tar": write_tar(work / "photos.tar", files),
     }
     loaders = {name: nbloader.load(source, cache="off") for name, source in sources.items()}
-    measured = interleaved({name: partial(epoch_rate, loader) for name, loader in loaders.items()}, rounds=3)
+    measured = interleaved({name: partial(epoch_rate, loader) for name, loader in loaders.items()}, rounds=11)
     of_folder = measured.pop("folder")
     for name, rate in measured.items():
         detail = f"{rate:,.0f} against {of_folder:,.0f} images/s"
