@@ -8,14 +8,14 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from nbloader.transforms.steps import OnArray, inner_steps, is_albumentations, library_of
+from nbloader.transforms.steps import OnArray, is_albumentations, library_of
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -98,8 +98,9 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
     if kind is OnArray:
         return [value.fn]
-    if library_of(value):
-        return [*inner_steps(value), getattr(value, "lambd", None)]
+    if library_of(value):  # A torch module is slow to say that it lacks an attribute, so none is asked for.
+        own = vars(value)
+        return filter(None, (own.get("transforms"), own.get("lambd"), own.get("_modules")))
     return () if issubclass(kind, ModuleType) else [*getattr(value, "__dict__", {}).values(), kind]
 
 
@@ -121,6 +122,7 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
             yield value
 
 
+@lru_cache(256)
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for each in code.co_consts if type(each) is CodeType for name in _names_in(each))
     return (*code.co_names, *inner)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -134,7 +134,11 @@ def every_step(steps: list[Any]) -> Iterator[Any]:
 
 def library_of(step: Any) -> str | None:
     """Returns "v1", "v2", "timm", "albumentations" or "nbloader". A user's subclass belongs to none."""
-    module = type(step).__module__ or ""
+    return _library_with(type(step).__module__ or "")
+
+
+@cache
+def _library_with(module: str) -> str | None:
     return next((name for prefix, name in _LIBRARIES.items() if module.startswith(prefix)), None)
 
 
