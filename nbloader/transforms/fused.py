@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,10 @@ from nbloader.decode.image import EncodedImage
 from nbloader.timing import DECODING, StageTimer
 from nbloader.transforms import kernels
 from nbloader.transforms.geometry import Crop, Flip, Move, Pad, Resize, Warp
+from nbloader.transforms.jit import Kernel
 
 #: A JPEG is decoded smaller only while the crop stays this many times the output. Below, detail is lost.
 OVERSAMPLING = 2
-#: Up to this many pixels, read and written, our plain loop resizes in less time than it takes to call torch.
-_SMALL = 3000
 #: A Gaussian is cut at this many deviations, beyond which it weighs a thirtieth of a level.
 _BLUR_REACH = 3.8
 
@@ -139,6 +139,10 @@ class FusedImage:
     def resize(self, width: int, height: int, mode: str) -> None:
         if width == self.width and height == self.height:
             return
+        if width < 1 or height < 1:
+            raise ValueError(
+                f"It would make an image of {width}×{height}. Give each side at least one pixel."
+            )
         if self.moves is not None:
             self.moves.append(Resize(self.width, self.height, width, height))
         if self.scaling is not None and mode == "bicubic":  # Floats keep the overshoot that levels clip.
@@ -150,9 +154,11 @@ class FusedImage:
             self._round()
             part = self._part()
         shape = (width, height) if self._transposed else (height, width)
-        if self.uses_kernels and self.has_levels and part.shape[0] * part.shape[1] + width * height <= _SMALL:
-            self._array = np.empty((*shape, part.shape[2]), np.uint8)
-            kernels.resize(part, mode == "bicubic", self._array)
+        if self.uses_kernels and self.has_levels:
+            out = self._array = np.empty((*shape, part.shape[2]), np.uint8)
+            _resizer()(
+                part.reshape(len(part), -1), part.shape[2], mode == "bicubic", out.reshape(len(out), -1)
+            )
         else:
             # Only with exactly these strides does torch resize without first unpacking pixel by pixel.
             packed = np.ascontiguousarray(part).reshape(1, *part.shape).transpose(0, 3, 1, 2)
@@ -420,6 +426,13 @@ class FusedImage:
             self._timer.record(DECODING)
             self._timer = None
         return part
+
+
+@cache
+def _resizer() -> Kernel:
+    from nbloader.transforms.resizing import resize  # It imports Numba, which may be missing.
+
+    return resize
 
 
 def _holds_levels(image: EncodedImage) -> bool:

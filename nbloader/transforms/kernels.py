@@ -1,4 +1,4 @@
-"""The loops over pixels, which Numba compiles.
+"""The loops over pixels, which Numba compiles. The one that resizes is in `resizing.py`.
 
 Planes are contiguous CHW float32. `white` is 255 where they hold an 8-bit image's levels, and otherwise 1.
 Numba checks no bounds, so `FusedImage`, the only caller, allocates every output and checks the channels.
@@ -33,10 +33,11 @@ def unpack(pixels: Array, mirrored: bool, upside_down: bool, scale: Array, divid
     """Flips HWC levels, separates their channels, and scales them as `Scaling` describes."""
     height, width, channels = pixels.shape
     rows, last = pixels.reshape(height, width * channels), uint64(width - 1)
+    lines = np.empty((channels, width), float32)  # A batch's memory is cold, and slow to write backwards.
     for y in range(height):
         row = rows[height - 1 - y if upside_down else y]
         if channels == 3:
-            red, green, blue = out[0, y], out[1, y], out[2, y]
+            red, green, blue = lines[0], lines[1], lines[2]
             if mirrored:
                 for x in range(uint64(width)):
                     red[last - x] = row[_U3 * x]
@@ -46,18 +47,19 @@ def unpack(pixels: Array, mirrored: bool, upside_down: bool, scale: Array, divid
                 for x in range(uint64(width)):
                     red[x], green[x], blue[x] = row[_U3 * x], row[_U3 * x + _U1], row[_U3 * x + _U2]
         for channel in range(channels):
-            line, gain, offset = out[channel, y], scale[0, channel], scale[1, channel]
+            line, result = lines[channel], out[channel, y]
+            gain, offset = scale[0, channel], scale[1, channel]
             if channels != 3:
                 for x in range(width):
                     line[width - 1 - x if mirrored else x] = row[x * channels + channel]
             if divides:
                 for x in range(width):
-                    line[x] /= _255
+                    result[x] = line[x] / _255
                 for x in range(width if gain != _1 or offset != _0 else 0):
-                    line[x] = (line[x] - offset) / gain
+                    result[x] = (result[x] - offset) / gain
             else:
                 for x in range(width):
-                    line[x] = line[x] * gain + offset
+                    result[x] = line[x] * gain + offset
 
 
 @kernel(_PLANES, "boolean", _TABLE, "boolean", _PLANES)
@@ -75,69 +77,6 @@ def rescale(planes: Array, rounds: bool, scale: Array, divides: bool, out: Array
 def to_levels(values: Array, out: Array) -> None:
     for at in range(len(values)):
         out[at] = np.int32(values[at] + _HALF)
-
-
-# Resizing
-
-
-@kernel("Array(uint8, 3, 'A', readonly=True)", "boolean", "uint8[:, :, ::1]")
-def resize(pixels: Array, cubic: bool, out: Array) -> None:
-    """Resizes HWC levels with antialiasing, in torch's fixed point, where a call of torch would not pay.
-
-    Each of two passes resamples the second axis and swaps the first two.
-    """
-    between = np.empty((out.shape[1], pixels.shape[0], pixels.shape[2]), np.uint8)
-    for turn in range(2):
-        source, result = (pixels, between) if turn == 0 else (between, out)
-        length, count = source.shape[1], result.shape[0]
-        step = length / count
-        stretch = max(step, 1.0)
-        reach = stretch * (2 if cubic else 1)
-        weights, spans = np.empty((count, 2 * int(reach) + 3)), np.empty((count, 2), np.int64)
-        largest = 0.0
-        for x in range(count):
-            centre, total = step * (x + 0.5), 0.0
-            first = max(int(centre - reach + 0.5), 0)
-            taps = min(int(centre + reach + 0.5), length) - first
-            spans[x, 0], spans[x, 1] = first, taps
-            for tap in range(taps):
-                far = abs((first + tap - centre + 0.5) / stretch)
-                if not cubic:
-                    weight = max(1 - far, 0.0)
-                elif far < 1:
-                    weight = (1.5 * far - 2.5) * far * far + 1
-                else:
-                    weight = ((2.5 - 0.5 * far) * far - 4) * far + 2 if far < 2 else 0.0
-                weights[x, tap] = weight
-                total += weight
-            for tap in range(taps):
-                weights[x, tap] /= total
-                largest = max(largest, weights[x, tap])
-        bits = 1
-        while bits < 22 and int(0.5 + largest * (2 << bits)) < 1 << 15:
-            bits += 1
-        whole = np.empty(weights.shape[1], np.int64)
-        for x in range(count):
-            first, taps = spans[x, 0], spans[x, 1]
-            for tap in range(taps):
-                whole[tap] = int(weights[x, tap] * (1 << bits) + (0.5 if weights[x, tap] > 0 else -0.5))
-            for y in range(source.shape[0]):
-                if source.shape[2] == 3:
-                    red = green = blue = 1 << (bits - 1)
-                    for tap in range(taps):
-                        column = uint64(first + tap)
-                        red += whole[tap] * source[y, column, 0]
-                        green += whole[tap] * source[y, column, 1]
-                        blue += whole[tap] * source[y, column, 2]
-                    result[x, y, 0] = min(max(red >> bits, 0), 255)
-                    result[x, y, 1] = min(max(green >> bits, 0), 255)
-                    result[x, y, 2] = min(max(blue >> bits, 0), 255)
-                    continue
-                for channel in range(source.shape[2]):
-                    level = 1 << (bits - 1)
-                    for tap in range(taps):
-                        level += whole[tap] * source[y, uint64(first + tap), channel]
-                    result[x, y, channel] = min(max(level >> bits, 0), 255)
 
 
 # Colour
@@ -159,9 +98,8 @@ def adjust_colours(planes: Array, changes: Array, white: Array, truncates: bool)
         grey = red[at] * float32(0.2989) + green[at] * float32(0.587) + blue[at] * float32(0.114)
         return np.floor(grey) if truncates else grey
 
-    def of_hue(sixths: Array, top: Array, spread: Array) -> Array:
-        sixths -= float32(6) * np.floor(sixths * float32(1 / 6))
-        value = top - spread * min(max(min(sixths, float32(4) - sixths), _0), _1)
+    def lowered(top: Array, spread: Array, share: Array) -> Array:
+        value = top - spread * min(max(share, _0), _1)
         return np.floor(value * float32(255.999 / 255)) if truncates else value
 
     for change in range(len(changes)):
@@ -194,9 +132,10 @@ def adjust_colours(planes: Array, changes: Array, white: Array, truncates: bool)
                 rise = g - b if top == r else b - r if top == g else r - g
                 start = _0 if top == r else float32(2) if top == g else float32(4)
                 hue = start + rise / max(spread, float32(1e-12)) + float32(6) * factor
-                red[at] = of_hue(hue + float32(5), top, spread)
-                green[at] = of_hue(hue + float32(3), top, spread)
-                blue[at] = of_hue(hue + _1, top, spread)
+                hue -= float32(6) * np.floor(hue * float32(1 / 6))  # It counts sixths of a turn from red.
+                red[at] = lowered(top, spread, float32(2) - abs(hue - float32(3)))
+                green[at] = lowered(top, spread, abs(hue - float32(2)) - _1)
+                blue[at] = lowered(top, spread, abs(hue - float32(4)) - _1)
         else:
             for at in range(len(red)):
                 grey = red[at] * float32(19595) + green[at] * float32(38470) + blue[at] * float32(7471)

@@ -16,7 +16,7 @@ from nbloader import NbloaderError, profile
 from nbloader.loader.measuring import Measures
 from nbloader.reports.waiting import WAITING, WaitWatch
 from nbloader.timing import HANDING_OVER
-from nbloader.transforms import kernels
+from nbloader.transforms import kernels, resizing
 from nbloader.transforms.jit import Kernel
 from tests.support.fault_proxy import FaultProxy
 from tests.support.images import textured, write_files
@@ -186,7 +186,7 @@ def test_a_slow_step_is_found_at_any_depth_and_told_from_its_namesake(pets):
 
 
 def test_kernels_are_compiled_before_the_trial(pets, monkeypatch):
-    all_kernels = [each for each in vars(kernels).values() if isinstance(each, Kernel)]
+    all_kernels = [each for each in (vars(kernels) | vars(resizing)).values() if isinstance(each, Kernel)]
     for each in all_kernels:
         monkeypatch.setattr(each, "compiled", None)
     steps = [v2.Resize((16, 16)), v2.RandomGrayscale(0.2), v2.GaussianBlur(3)]

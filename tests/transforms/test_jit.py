@@ -10,7 +10,7 @@ import pytest
 from torchvision.transforms import v2
 
 import nbloader
-from nbloader.transforms import jit, kernels
+from nbloader.transforms import jit, kernels, resizing
 
 DOUBLING = """
 def double(values):
@@ -68,11 +68,12 @@ def test_a_damaged_file_is_replaced(suffix, new_kernel, tmp_path):
 
 
 def test_only_the_kernels_that_a_transform_needs_are_compiled(pets, monkeypatch):
-    declared = {name: each for name, each in vars(kernels).items() if isinstance(each, jit.Kernel)}
+    names = vars(resizing) | vars(kernels)
+    declared = {name: each for name, each in names.items() if isinstance(each, jit.Kernel)}
     for kernel in declared.values():
         monkeypatch.setattr(kernel, "compiled", None)
     list(nbloader.load(pets, size=64))
-    assert [name for name, kernel in declared.items() if kernel.compiled] == ["unpack"]
+    assert [name for name, kernel in declared.items() if kernel.compiled] == ["resize", "unpack"]
 
 
 def test_without_numba_the_libraries_own_steps_run_and_a_note_says_so(pets, monkeypatch):

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from nbloader.decode.forms import as_float, as_tensor
 from nbloader.decode.image import DecodeOptions, EncodedImage
 from nbloader.randomness import Rng, mix
-from nbloader.transforms import fused, policies
+from nbloader.transforms import policies
 from nbloader.transforms.builders import Context
 from nbloader.transforms.fused import FusedImage
 from nbloader.transforms.geometry import Warp, perspective_matrix
@@ -132,11 +132,22 @@ def test_padding_is_torchvisions(mode):
 
 
 @pytest.mark.parametrize("mode", [BILINEAR, BICUBIC])
-def test_small_images_are_resized_exactly_as_torch_would(mode, monkeypatch):
-    pairs = list(itertools.product((*TINY, IMAGES[1].resize((30, 20))), ((1, 1), (16, 16), (7, 33), (20, 9))))
-    ours = [applied(v2.Resize(size, mode), image) for image, size in pairs]
-    monkeypatch.setattr(fused, "_SMALL", 0)
-    assert ours == [applied(v2.Resize(size, mode), image) for image, size in pairs]
+def test_any_shape_is_resized_exactly_as_torch_would(mode):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        height, width, *size = np.exp(rng.uniform(0, 5.5, 4)).astype(int).tolist()
+        levels = rng.integers(0, 256, (height, width + 1, rng.choice([1, 2, 3, 3, 4, 13])), np.uint8)
+        pixels = torch.from_numpy(levels).permute(2, 0, 1)[:, :, 1:]
+        images = [FusedImage(pixels, uses_kernels) for uses_kernels in (True, False)]
+        for image in images:
+            image.resize(*size, mode.value)
+        assert images[0].export().equal(images[1].export()), (pixels.shape, size)
+
+
+@pytest.mark.parametrize("size", [(0, 5), (5, 0), (5, -1)])
+def test_a_resize_to_no_pixels_is_refused(size):
+    with pytest.raises(ValueError, match="at least one pixel"):
+        FusedImage(IMAGES[0], True).resize(*size, "bilinear")
 
 
 class Steady(Rng):
