@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,10 +10,23 @@ from tests.support.offline import go_offline
 from tests.support.s3_server import S3Server
 
 go_offline()
+# Tests share the cores, and torch's threads would spin in one test's kernel while another test needs them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that the tests import hold millions of objects, which the garbage collector can skip."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

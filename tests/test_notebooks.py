@@ -15,7 +15,8 @@ from tests.support.images import write_files
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SEGMENTATION = ROOT / "notebooks" / "segmentation.ipynb"  # It runs in full, in a test of its own.
+NOTEBOOKS = sorted(set((ROOT / "notebooks").glob("*.ipynb")) - {SEGMENTATION})
 SHORT_FORM = "size, epochs, pretrained = 32, 2, False"
 
 
@@ -29,18 +30,30 @@ def make_demo(page, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
+def outputs_of(notebook, folder, monkeypatch):
+    """Runs a notebook, which must show a picture."""
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "notebooks"), str(ROOT)]))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    NotebookClient(notebook, timeout=280, startup_timeout=180).execute(cwd=str(folder))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    return outputs
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs_and_shows_a_picture(path, shapes_in_s3, monkeypatch, tmp_path):
     monkeypatch.setenv("NBLOADER_DEMO_SOURCE", shapes_in_s3)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(path.parent), str(ROOT)]))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", []):
             cell.source += f"\n{SHORT_FORM}"
-    NotebookClient(notebook, timeout=280, startup_timeout=180).execute(cwd=str(tmp_path))
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in bundle for bundle in shown)
+    outputs_of(notebook, tmp_path, monkeypatch)
+
+
+def test_the_segmentation_notebook_learns(monkeypatch, tmp_path):
+    outputs = outputs_of(nbformat.read(SEGMENTATION, as_version=4), tmp_path, monkeypatch)
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert float(re.search(r"Mean IoU: ([\d.]+)", printed)[1]) > 0.8
 
 
 def test_demo_serves_its_own_images_learns_and_leaves_a_page(tmp_path):

@@ -214,15 +214,3 @@ def test_the_manuals_dicom_example_gives_its_window(tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"(?s)```\w+\n(.*?)```", section)), names)
     image = nbloader.load("ct", **names["loader"].dataset.spec.given() | {"transform": "none"}).dataset[0][0]
     assert np.allclose(image[0], ((stored - 1024.0 + 160) / 400).clip(0, 1), atol=1e-6)
-
-
-@pytest.mark.slow
-def test_the_segmentation_notebook_learns(tmp_path, monkeypatch):
-    import nbformat
-    from nbclient import NotebookClient
-
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "notebooks"), prepend=":")
-    notebook = nbformat.read(ROOT / "notebooks/segmentation.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=280, startup_timeout=180).execute(cwd=str(tmp_path))
-    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
-    assert float(re.search(r"Mean IoU: ([\d.]+)", printed)[1]) > 0.8

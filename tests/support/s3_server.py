@@ -1,6 +1,7 @@
 """A real S3 server on loopback: MinIO, or moto where MinIO is not installed."""
 
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import urllib.error
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import boto3
@@ -21,9 +23,12 @@ MINIO = shutil.which("minio", path=os.pathsep.join([str(TOOLS / "bin"), os.envir
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Servers bind it only seconds later, so it lies below the ports that the system hands out by itself."""
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_until_serving(url, seconds=120):
