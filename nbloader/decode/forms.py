@@ -49,6 +49,14 @@ def as_pil(image: Any) -> Image.Image:
     return Image.fromarray(array[0] if len(array) == 1 else np.ascontiguousarray(array.transpose(1, 2, 0)))
 
 
+def pil_of_levels(levels: np.ndarray) -> Image.Image:
+    """Returns a copy of HWC levels with one channel or three, in less time than `Image.fromarray` takes."""
+    height, width, channels = levels.shape
+    image = Image.new({1: "L", 3: "RGB"}[channels], (width, height), None)
+    image.frombytes(np.ascontiguousarray(levels).data)
+    return image
+
+
 def as_rgb(image: Any) -> Any:
     """Gives three channels where a step has left one or four. What is not an image passes through."""
     if isinstance(image, Image.Image):

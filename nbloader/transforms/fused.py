@@ -12,7 +12,7 @@ from torch.nn.functional import interpolate
 from torchvision import tv_tensors
 
 from nbloader.decode import jpeg
-from nbloader.decode.forms import as_pil, chw
+from nbloader.decode.forms import pil_of_levels
 from nbloader.decode.image import EncodedImage
 from nbloader.timing import DECODING, StageTimer
 from nbloader.transforms import kernels
@@ -357,10 +357,10 @@ class FusedImage:
             pixels = torch.from_numpy(self.planes())
         elif self.form is Image.Image:
             self._round()
-            image = as_pil(chw(np.ascontiguousarray(self._part())))
+            image = pil_of_levels(self._part())
             for is_due, turn in zip(self._orientation(), _PILLOW_TURNS, strict=True):
                 image = image.transpose(turn) if is_due else image
-            return image.copy() if image.readonly else image  # Pillow shares the memory of a grey array.
+            return image
         else:
             pixels = torch.empty((self.channels, self.height, self.width), dtype=torch.uint8, device="cpu")
             self.write_levels(pixels.numpy())

@@ -134,16 +134,20 @@ def every_step(steps: list[Any]) -> Iterator[Any]:
 
 def library_of(step: Any) -> str | None:
     """Returns "v1", "v2", "timm", "albumentations" or "nbloader". A user's subclass belongs to none."""
-    return _library_with(type(step).__module__ or "")
+    return library_with(type(step).__module__ or "")
 
 
 @cache
-def _library_with(module: str) -> str | None:
+def library_with(module: str) -> str | None:
     return next((name for prefix, name in _LIBRARIES.items() if module.startswith(prefix)), None)
 
 
 def is_albumentations(step: Any) -> bool:
-    return any(kind.__module__.startswith("albumentations.") for kind in type(step).__mro__)
+    return is_albumentations_class(type(step))
+
+
+def is_albumentations_class(kind: type) -> bool:
+    return any(base.__module__.startswith("albumentations.") for base in kind.__mro__)
 
 
 def is_image_processor(step: Any) -> bool:
