@@ -26,10 +26,8 @@ def resize(rows: Array, channels: int, cubic: bool, out: Array) -> None:
     """Resizes across and then down. Each row of `rows` and `out` holds its pixels' channels in turn."""
     (height, length), new_length = rows.shape, out.shape[1]
     # Blocks and spans run past the image's edge, so they only ever touch these arrays, which have room.
-    strip, columns = (
-        np.empty((_STRIP, length + _SPAN), np.uint8),
-        np.empty((length + _SPAN, _STRIP), np.uint8),
-    )
+    strip = np.empty((_STRIP, length + _SPAN), np.uint8)
+    columns = np.empty((length + _SPAN, _STRIP), np.uint8)
     new_columns = np.empty((new_length + _SPAN, _STRIP), np.uint8)
     narrowed = np.empty((height + _STRIP, new_length + _SPAN), np.uint8)
     new_row = np.empty(new_length + _SPAN, np.uint8)
