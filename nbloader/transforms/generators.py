@@ -15,19 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbloader.transforms.steps import OnArray, is_albumentations_class, library_with
+from nbloader.transforms.steps import OnArray, is_albumentations, library_of
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (np.random.rand.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _HOLD_NOTHING = frozenset((type(None), bool, int, float, str, bytes, np.ndarray, torch.Tensor))
-_KNOWN_PARTS = {
-    MethodType: ("__self__", "__func__"),
-    partial: ("func", "args", "keywords"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    OnArray: ("fn",),
-}
-_NOTHING_TO_SEED = nullcontext()
 #: The search runs for each sample, so it stays out of data and out of the depths of a model.
 _MOST_ITEMS, _MOST_OBJECTS = 64, 400
 
@@ -35,7 +27,7 @@ _MOST_ITEMS, _MOST_OBJECTS = 64, 400
 def seeded_generators(step: Any) -> AbstractContextManager[object]:
     """Seeds a step's own generators for a `with` block, and then restores those that other code may share."""
     if not (generators := _held_by(step)):
-        return _NOTHING_TO_SEED
+        return nullcontext()
     with ExitStack() as stack:
         for generator in generators:
             stack.callback(_seed(generator, int(torch.randint(2**31, ()))))
@@ -69,11 +61,11 @@ def _held_by(step: Any) -> list[Any]:
     """Returns the generators and Albumentations' steps that a step can reach, the nearest first."""
     queue, seen, found = [step], {id(step), *map(id, _GLOBAL_GENERATORS)}, []
     for value in queue:
+        if _is_generator(value):
+            found.append(value)
+            continue
         try:
-            parts_of = _search_in(type(value))  # type: ignore[arg-type]
-            if parts_of is None and _can_be_seeded(value):
-                found.append(value)
-            parts = list(parts_of(value)) if parts_of else ()
+            parts = list(_parts_of(value))
         except Exception:  # A proxy may raise anything when it is looked at, and the step still runs.
             continue
         for part in parts:
@@ -83,32 +75,36 @@ def _held_by(step: Any) -> list[Any]:
     return found
 
 
-def _can_be_seeded(generator: Any) -> bool:
-    if type(generator) is np.random.RandomState:
-        return generator.get_state(legacy=False)["bit_generator"] == "MT19937"
-    return type(generator) is not random.SystemRandom
+def _is_generator(value: Any) -> bool:
+    """Whether it is a generator that can be seeded, or a step of Albumentations, which holds two."""
+    kind = type(value)
+    if kind is np.random.RandomState:
+        return value.get_state(legacy=False)["bit_generator"] == "MT19937"
+    if issubclass(kind, _GENERATORS):
+        return kind is not random.SystemRandom
+    return hasattr(kind, "set_random_state") and is_albumentations(value)
 
 
-@lru_cache(256)
-def _search_in(kind: Any) -> Callable[[Any], Iterable[Any]] | None:
-    """Returns the function that gives an object's parts, or None if the object is itself to be seeded."""
-    if issubclass(kind, _GENERATORS) or (hasattr(kind, "set_random_state") and is_albumentations_class(kind)):
-        return None
-    if issubclass(kind, list | tuple):
-        return lambda items: items if len(items) <= _MOST_ITEMS else ()
-    if issubclass(kind, dict):
-        return lambda items: items.values() if len(items) <= _MOST_ITEMS else ()
+def _parts_of(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        return () if len(value) > _MOST_ITEMS else list(value.values() if issubclass(kind, dict) else value)
     if kind is FunctionType:
-        return _used_by
-    if kind in _KNOWN_PARTS:
-        return lambda value: [getattr(value, name) for name in _KNOWN_PARTS[kind]]
+        return _used_by(value)
+    if kind is MethodType:
+        return value.__self__, value.__func__
+    if kind is partial:
+        return value.func, value.args, value.keywords
+    if kind in (staticmethod, classmethod):
+        return [value.__func__]
     if issubclass(kind, type):
-        return lambda each: [*vars(each).values(), *each.__bases__] if _is_users(each.__module__) else ()
-    if issubclass(kind, ModuleType):
-        return lambda _: ()
-    if library_with(kind.__module__ or ""):  # A torch module is slow to say that it lacks an attribute.
-        return lambda step: filter(None, map(vars(step).get, ("transforms", "lambd", "_modules")))
-    return lambda value: [*getattr(value, "__dict__", {}).values(), kind]
+        return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
+    if kind is OnArray:
+        return [value.fn]
+    if library_of(value):  # A torch module is slow to say that it lacks an attribute, so none is asked for.
+        own = vars(value)
+        return filter(None, (own.get("transforms"), own.get("lambd"), own.get("_modules")))
+    return () if issubclass(kind, ModuleType) else [*getattr(value, "__dict__", {}).values(), kind]
 
 
 def _used_by(function: FunctionType) -> Iterator[Any]:

@@ -134,20 +134,16 @@ def every_step(steps: list[Any]) -> Iterator[Any]:
 
 def library_of(step: Any) -> str | None:
     """Returns "v1", "v2", "timm", "albumentations" or "nbloader". A user's subclass belongs to none."""
-    return library_with(type(step).__module__ or "")
+    return _library_with(type(step).__module__ or "")
 
 
 @cache
-def library_with(module: str) -> str | None:
+def _library_with(module: str) -> str | None:
     return next((name for prefix, name in _LIBRARIES.items() if module.startswith(prefix)), None)
 
 
 def is_albumentations(step: Any) -> bool:
-    return is_albumentations_class(type(step))
-
-
-def is_albumentations_class(kind: type) -> bool:
-    return any(base.__module__.startswith("albumentations.") for base in kind.__mro__)
+    return any(kind.__module__.startswith("albumentations.") for kind in type(step).__mro__)
 
 
 def is_image_processor(step: Any) -> bool:
