@@ -13,7 +13,7 @@ from PIL import Image
 from nbloader.decode import formats, jpeg, modes
 from nbloader.decode.display import stretch
 from nbloader.decode.formats import StoredFormat, StoredImage
-from nbloader.decode.forms import as_pil, chw, describe
+from nbloader.decode.forms import as_pil, chw, describe, pil_of_levels
 from nbloader.decode.jpeg import Box
 from nbloader.decode.orientation import UPRIGHT, Orientation
 from nbloader.errors import DecodeError, NbloaderError, NbloaderWarning, TransformError
@@ -115,8 +115,7 @@ class EncodedImage:
         pixels = self._orientation.pixels(pixels)
         if pixels.is_floating_point():
             return pixels.clone(memory_format=torch.contiguous_format)
-        image = as_pil(pixels)
-        return image.copy() if image.readonly else image  # Pillow shares the memory of a grey array.
+        return pil_of_levels(pixels.permute(1, 2, 0).numpy())
 
     def display(self, side: int) -> tuple[Image.Image, str]:
         """Returns the upright image in RGB with its longer side at most `side`, and `stretch`'s caption."""
