@@ -12,6 +12,7 @@ from nbloader.errors import Note, SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.keys.files import Files, OpenedSource, glob_matcher
+from nbloader.sources.keys.namesakes import is_named_as_images, is_named_as_masks
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.shards.beside import with_neighbours
 from nbloader.sources.shards.contents import ShardContents
@@ -20,6 +21,7 @@ from nbloader.sources.shards.parquet import holds_images, parquet_contents
 from nbloader.sources.shards.versions import one_version
 from nbloader.sources.shards.webdataset import archive_notes, webdataset_contents
 from nbloader.storage.archives.members import FAULTS, UNPACK, Storage, storage_of
+from nbloader.storage.archives.mounted import MountedArchives
 from nbloader.storage.archives.readers import for_each
 from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, TAR_SUFFIXES, ArchiveStore, archive_inside
 from nbloader.storage.listing import Listing, ObjectRef
@@ -125,13 +127,8 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
         note = Note(f"The folder's images are in one archive, so {ref.key} is read in its place.")
         opened = opened._replace(notes=(note, *opened.notes))
         return with_neighbours(opened, store, listing.take(np.setdiff1d(files.others, archives)))
-    if len(zips):
-        raise SourceError(
-            f"{store.root} holds no images, but {counted(len(archives), 'archive')}: "
-            f"{some_of(files.keys(archives), 4)}. Name one of them, such as "
-            f"{store.url(listing.keys[int(zips[0])])}, or give a list of them as the source.",
-            code="several-archives",
-        )
+    if len(zips) or _are_images_and_labels(files.keys(tars)):
+        return _several_archives(files, archives, spec)
     rows = tars if len(tars) else tables  # img2dataset puts a table of captions beside each tar
     if not len(rows):
         return OpenedSource(store, listing)
@@ -141,6 +138,24 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
             f"{store.url(inner[0]).rpartition('/')[0]}, or give a list of such folders as the source."
         )
     return OpenedSource(store, listing, shards=rows)
+
+
+def _are_images_and_labels(tars: Sequence[str]) -> bool:
+    """Tells images.tar beside annotations.tar from shards, each of which holds whole samples."""
+    return any(map(is_named_as_images, tars)) and any(map(is_named_as_masks, tars))
+
+
+def _several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> OpenedSource:
+    """Reads each archive as a folder of its name, so that one may be a class, a split or the labels."""
+    archives = [ArchiveStore(files.store, files.listing.ref(row), spec) for row in rows.tolist()]
+    text = (
+        f"Each of the {counted(len(rows), 'archive')} is read as a folder of its name."
+    )
+    notes = [Note(text, files.keys(rows), code="archives-as-folders")]
+    for archive in archives:
+        notes += _member_notes(Files.of(archive, archive.members.listing), archive, spec)
+    store = MountedArchives(files.store, archives, files.listing.take(np.setdiff1d(files.others, rows)))
+    return OpenedSource(store, store.list(), tuple(notes))
 
 
 def _are_illustrations(files: Files, archives: np.ndarray, tables: np.ndarray, spec: LoaderSpec) -> bool:
@@ -176,19 +191,22 @@ def _archive(store: ArchiveStore, spec: LoaderSpec, may_have_siblings: bool) -> 
     if store.root == store.archive_url and _is_shard(store, files, spec, may_have_siblings):
         _refuse_written(store.outer, store.archive)
         return _only_shards(store.outer, [store.archive])
+    return OpenedSource(store, listing, tuple(_member_notes(files, store, spec)))
 
+
+def _member_notes(files: Files, store: ArchiveStore, spec: LoaderSpec) -> list[Note]:
+    """Tells of the members that are not read as they stand: links, repeats, archives and faulty ones."""
     visible = np.union1d(files.images, files.others)
     repeated = store.within(store.members.repeated)
     if repeated:
         repeated = sorted(set(repeated).intersection(files.keys(visible)))
     notes = archive_notes(store.root, store.within(store.members.links), repeated, (), spec)
-    if nested := [key for key in inner if key.lower().endswith(ARCHIVE_SUFFIXES)]:
+    if nested := list(files.keys(_ending_in(ARCHIVE_SUFFIXES, files))):
         text = (
             f"Ignored {counted(len(nested), 'archive')} inside this one. To read them, unpack the outer one."
         )
         notes.append(Note(text, nested, warning=True))
-    notes += _fault_notes(files, files.images if len(files.images) else visible)
-    return OpenedSource(store, listing, tuple(notes))
+    return notes + _fault_notes(files, files.images if len(files.images) else visible)
 
 
 def _is_from_img2dataset(store: ArchiveStore) -> bool:
