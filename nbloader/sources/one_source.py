@@ -41,7 +41,7 @@ from nbloader.sources.shards.beside import ArchiveAndNeighbours
 from nbloader.sources.shards.opening import PACKED_MARKS, open_listed, open_named, shard_contents
 from nbloader.sources.shards.written import written_samples
 from nbloader.sources.split_lists import lists_of_splits
-from nbloader.sources.survey import label_readings
+from nbloader.sources.survey import label_readings, without_arrays_of_labels
 from nbloader.storage.listing import Listing
 from nbloader.storage.opening import normalize_source, open_folder
 
@@ -318,7 +318,7 @@ def _require_most_masked(found: SetApart, detection: Detection) -> None:
 
 def _files_of(opened: OpenedSource, spec: LoaderSpec) -> Files:
     """Sorts the files. With a `decoder`, all those that `include` matches are images."""
-    files = Files.of(opened.store, opened.listing)
+    files = without_arrays_of_labels(Files.of(opened.store, opened.listing))
     if spec.decoder is not None and spec.include:
         is_included = glob_matcher(spec.include)
         # include="train/*" is not meant to make a sample of train/labels.csv.

@@ -25,12 +25,13 @@ from nbloader.sources.readers import all_readers, reader_of
 
 #: Files of these kinds may hold labels, even where no reader takes them.
 _TEXT_SUFFIXES = (".txt", ".csv", ".json", ".xml", ".geojson", ".odgt", ".pts", ".cat", ".ann", ".idl")
-_BINARY_SUFFIXES = (".mat", ".pkl", ".pickle", ".npz", ".h5", ".xls")
+_BINARY_SUFFIXES = (".mat", ".pkl", ".pickle", ".npy", ".npz", ".h5", ".xls")
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".jsonl", ".json", ".yaml", ".yml")
 _DOCUMENT = re.compile(r"(?i)read.?me|licen[cs]e|changelog|citation|copyright|credits|checksum")
 _LOG = re.compile(r"(?i)(\b|_)log\b")
 _RESULTS = re.compile(r"(?i)submi|predict|(\b|_)preds?(\b|_)")
 _LIKE_LABELS = re.compile(r"(?i)label|anno|truth|(\b|_)gt|metadata|instances|data\.ya?ml|manifest")
+_ARRAY_OF_LABELS = re.compile(r"(?i)([a-z]+_)?(labels?|targets|annotations|y)(_[a-z]+)?\.npy")
 _LIKE_SPLITS = re.compile(r"(?i)split|partition")
 #: Open Images marks only the files that a release changed, as in oidv6-train-annotations-bbox.csv.
 _RELEASE_MARK = re.compile(r"^[a-z]+v\d+-(?=train|val|test)")
@@ -40,6 +41,7 @@ _SPLIT_CELL = re.compile(
 _EDITS_HEADER = re.compile(r"key,.*\bdrop\b")
 _MOST_FAMILIES = 24
 _MOST_AMONG_SIDECARS = 2000  # Among more files that are named for images, no other is looked for by its name.
+_IMAGES_FOR_AN_ARRAY = 10
 _PROBES = 5
 _NAMES_TRIED = 40
 
@@ -68,6 +70,18 @@ def label_readings(source: ListedSource) -> list[Reading]:
         if not files.files.listing.keys[int(files.rows[0])].lower().endswith(tuple(explained)):
             readings += _sidecar_readings(source, files)
     return [_told_apart(source, reading, readings) for reading in readings]
+
+
+def without_arrays_of_labels(files: Files) -> Files:
+    """Counts a file such as labels.npy among the other files, where far more images are no such arrays."""
+    if b".npy" not in files.listing.keys.text:
+        return files
+    names = [posixpath.basename(key) for key in files.keys(files.images)]
+    is_labels = np.array([bool(_ARRAY_OF_LABELS.fullmatch(name)) for name in names], bool)
+    if _IMAGES_FOR_AN_ARRAY * np.count_nonzero(is_labels) > len(names):  # Each may be one image's mask.
+        return files
+    others = np.union1d(files.others, files.images[is_labels])
+    return replace(files, images=files.images[~is_labels], others=others)
 
 
 def _told_apart(source: ListedSource, reading: Reading, readings: Sequence[Reading]) -> Reading:
@@ -348,7 +362,10 @@ def _holds(source: ListedSource, start: LabelFile, recognition: Recognition | No
         return recognition.holds
     is_damaged = start.suffix in _TEXT_SUFFIXES and not start.text and not start.is_whole
     if start.suffix in _BINARY_SUFFIXES or is_damaged:
-        return Holds.UNREADABLE if _LIKE_LABELS.search(start.name) else Holds.NOTHING
+        is_named = _LIKE_LABELS.search(start.name) or _ARRAY_OF_LABELS.fullmatch(
+            posixpath.basename(start.name)
+        )
+        return Holds.UNREADABLE if is_named else Holds.NOTHING
     words = set(re.findall(r"[^\s,;|\"'<>=\[\]{}()]+", start.head)[:2000])
     named = [word for word in words if has_image_suffix(word) and source.matcher.knows(word)]
     named += [word for word in words if source.views_of(word)]  # as 7f2 is for 7f2_red.png and 7f2_blue.png

@@ -842,3 +842,39 @@ def test_yolo_warns_where_many_images_have_no_file(tmp_path):
     for labelled, warnings in ((15, 1), (25, 0)):
         root = written(tmp_path / str(labelled), files | {f"{n}.txt": YOLO for n in range(labelled)})
         assert len(warnings_of(only(root))) == warnings
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}_img_{}.jpg", "{}_mask_{}.png"),
+        ("{}_{}.jpg", "{}_gt_{}.png"),
+        ("t{1}{0}.jpg", "man_seg00{1}{0}.png"),
+    ],
+)
+def test_masks_whose_names_differ_alike_from_their_images_are_found(tmp_path, image, mask):
+    parts = [("a", 1), ("a", 2), ("b", 1)]
+    expected = {f"images/{image.format(*each)}": f"masks/{mask.format(*each)}" for each in parts}
+    root = written(tmp_path, photos(list(expected)) | masks(" ".join(expected.values())))
+    assert contents(root) == contents(root, masks="masks") == {None: expected}
+
+
+def test_masks_that_are_numbered_otherwise_than_their_images_are_not_paired(tmp_path):
+    files = photos([f"images/the_img_{n}.jpg" for n in (1, 2, 3)])
+    files |= masks("masks/a_seg_0.png masks/a_seg_1.png masks/a_seg_2.png")
+    assert refusal(written(tmp_path, files)).code == "unpaired-masks"
+
+
+@pytest.mark.parametrize("name", ["labels.npy", "images/train_labels.npy", "y.npy"])
+def test_an_array_of_labels_among_photos_is_no_image(tmp_path, name):
+    keys = [f"images/{n}.jpg" for n in range(10)]
+    root = written(tmp_path, photos(keys) | {name: npy(np.arange(10))})
+    error = refusal(root)
+    assert error.code == "unreadable-labels"
+    assert name in error.message
+    assert list(only(root, labels="none").keys) == keys
+
+
+def test_arrays_whose_names_merely_hold_a_word_for_labels_stay_images(tmp_path):
+    keys = ["cannon/cannon.npy", "cannon/label_1.npy", *(f"cat/{n}.npy" for n in range(30))]
+    assert len(only(written(tmp_path, dict.fromkeys(keys, npy(stripes(1, 2)))))) == len(keys)

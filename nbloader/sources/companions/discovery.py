@@ -250,7 +250,8 @@ def _typed_for(files: Files, names: Sequence[str]) -> Iterator[str]:
     patterns = Counter(_pattern_of(files.listing.keys[row], known) for row in _some_neighbours(rows))
     del patterns[""]
     plain = [pattern for pattern in patterns if pattern.count(".") == 1 and pattern.startswith("*.")]
-    if plain and len(plain) == len(patterns):
+    # Where no name holds an image's, those of a folder that is named for masks may still differ alike.
+    if len(plain) == len(patterns) and (plain or is_named_as_masks(names[0])):
         yield folder
         return
     for pattern, count in patterns.most_common(_MOST_FOLDERS):

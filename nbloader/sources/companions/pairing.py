@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from nbloader.storage.locations import normalize_source, scheme_of
 _MANIFEST_SUFFIXES = (".manifest", ".jsonl", ".json")
 #: Some sets mark their images too, as in 12_sat.jpg beside 12_mask.png, 12x4.png, or img_12 beside mask_12.
 _MARKS = (re.compile(r"[-_ .][A-Za-z][A-Za-z0-9]*$|(?<=\d)x\d$"), re.compile(r"^[A-Za-z]+[-_ .]?"))
+_NUMBER_OR_WORD = re.compile(r"\d+|[^\W\d_]+")
 _NOUNS = {"masks": "mask", "pairs": "second image"}
 
 
@@ -81,6 +83,8 @@ def _by_name(source: ListedSource, option: str, typed: str) -> Pairing:
     if not rows and path and pattern:
         # The folder's other files may be further annotations, as a_color.png is beside a_labelIds.png.
         rows = _paired(without_named(files, folder), named.files, stems, source.spec.include)
+    if not rows and not pattern:
+        rows = _paired_by_differences(images, named.files, stems, source.spec.include)
     if not rows:
         raise _nothing_paired(option, typed, images, path, list(folder.keys))
     return Pairing(named, rows)
@@ -95,6 +99,32 @@ def _paired(images: Files, others: Files, stems: Mapping[int, str], include: Any
             unmarked = {row: mark.sub("", stem) or stem for row, stem in own_stems.items()}
             rows = pair_by_name(images, others, stems, include, unmarked)
     return rows
+
+
+def _paired_by_differences(
+    images: Files, others: Files, stems: Mapping[int, str], include: Any
+) -> dict[int, int]:
+    """Pairs a_img_1 with a_mask_1, and t001 with man_seg1, by what varies among each folder's names.
+
+    That says less than a shared name does, so each of the files must find an image.
+    """
+    image_stems = _varying_parts(images, stems_at(images, images.images))
+    rows = pair_by_name(images, others, _varying_parts(others, stems), include, image_stems)
+    return rows if len(rows) == len(stems) else {}
+
+
+def _varying_parts(files: Files, stems: Mapping[int, str]) -> dict[int, str]:
+    """Returns the numbers and words of each name, without the words that all names in its folder have."""
+    by_folder = defaultdict[int, dict[int, list[str]]](dict)
+    for row, stem in stems.items():
+        by_folder[files.folder_of[row]][row] = _NUMBER_OR_WORD.findall(stem.lower())
+    varying = {}
+    for parts_by_row in by_folder.values():
+        in_all = set.intersection(*map(set, parts_by_row.values()))
+        for row, parts in parts_by_row.items():
+            if own := [part for part in parts if part.isdecimal() or part not in in_all]:
+                varying[row] = " ".join(part.lstrip("0") or "0" for part in own)
+    return varying
 
 
 def _stems_by_pattern(folder: NamedFiles, pattern: str) -> dict[int, str]:

@@ -148,9 +148,7 @@ def _are_images_and_labels(tars: Sequence[str]) -> bool:
 def _several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> OpenedSource:
     """Reads each archive as a folder of its name, so that one may be a class, a split or the labels."""
     archives = [ArchiveStore(files.store, files.listing.ref(row), spec) for row in rows.tolist()]
-    text = (
-        f"Each of the {counted(len(rows), 'archive')} is read as a folder of its name."
-    )
+    text = f"Each of the {counted(len(rows), 'archive')} is read as a folder of its name."
     notes = [Note(text, files.keys(rows), code="archives-as-folders")]
     for archive in archives:
         notes += _member_notes(Files.of(archive, archive.members.listing), archive, spec)
