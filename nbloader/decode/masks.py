@@ -100,6 +100,14 @@ class StoredMask(NamedTuple):
         between = np.count_nonzero(~is_white & (brightness > 0.15))
         return bool(is_white.any() and between < min(0.15 * brightness.size, int(is_white.sum())))
 
+    def has_flat_greys(self) -> bool:
+        """Tells whether the pixels between black and white fill regions, and do not just line edges."""
+        brightness = self.brightness()
+        here, right, below = brightness[:-1, :-1], brightness[:-1, 1:], brightness[1:, :-1]
+        is_between = (here > 0.15) & (here <= 0.85)
+        is_flat = is_between & (here == right) & (here == below)
+        return bool(4 * np.count_nonzero(is_flat) > np.count_nonzero(is_between))
+
     def values(self) -> list[Any]:
         """Returns its different values or RGB colours, the commonest first."""
         codes = _packed(self.pixels) if self.pixels.ndim == 3 else self.pixels

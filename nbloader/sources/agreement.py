@@ -41,7 +41,8 @@ def groups_alike(samples: Samples, other: Samples) -> bool:
     rows = _rows_in(samples, other)
     pairs = np.stack([samples.labels.values[rows], other.labels.values], axis=1)
     pairs = np.unique(pairs[(rows >= 0) & (pairs >= 0).all(axis=1)], axis=0)
-    return len(pairs) == len(np.unique(pairs[:, 0])) == len(np.unique(pairs[:, 1]))
+    # A column of one value agrees with any one folder, and shows nothing.
+    return 1 < len(pairs) == len(np.unique(pairs[:, 0])) == len(np.unique(pairs[:, 1]))
 
 
 def _rows_in(samples: Samples, other: Samples) -> np.ndarray:

@@ -29,8 +29,14 @@ from nbloader.sources.companions.discovery import (
     refuse_unnamed_pairs,
     refuse_unpaired_masks,
 )
-from nbloader.sources.keys.class_folders import ClassLayout, class_layout, is_storage_folder
-from nbloader.sources.keys.false_classes import are_bare_numbers, beside_the_data, doubt_about, only_count
+from nbloader.sources.keys.class_folders import ClassLayout, class_layout, holds_only_files
+from nbloader.sources.keys.false_classes import (
+    are_bare_numbers,
+    are_mostly_numbers,
+    beside_the_data,
+    doubt_about,
+    only_count,
+)
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, NamedFiles
 from nbloader.sources.keys.match import has_image_suffix
@@ -40,8 +46,6 @@ from nbloader.sources.keys.splits import split_folders
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.reading import Holds, Reading
 from nbloader.sources.survey import label_readings
-
-_STORAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "jpg", "jpeg", "png", "photos"}
 
 
 def detect(source: ListedSource) -> Detection:
@@ -130,13 +134,8 @@ def _class_folders(files: Files, spec: LoaderSpec) -> ClassLayout | None:
         layout = class_layout(files, rows, splits, spec)
     except SourceError:  # It is raised again, with its choices, unless a label file is found.
         return None
-    classes = [name for name in layout.classes if not _is_storage(name) and not is_plain_split(name)]
+    classes = [name for name in layout.classes if not holds_only_files(name) and not is_plain_split(name)]
     return layout if len(classes) > 1 else None
-
-
-def _is_storage(name: str) -> bool:
-    """Tells whether a folder is named for holding images, as images_part_1 is, and not for what they show."""
-    return is_storage_folder(name) or not _STORAGE_WORDS.isdisjoint(re.findall(r"[a-z]+", name.lower()))
 
 
 def _beside_class_folders(
@@ -147,9 +146,12 @@ def _beside_class_folders(
         return None
     if for_bare_split := _labels_of_bare_splits(source, layout):
         return for_bare_split
-    labels = [each for each in label_readings(source) if each.holds > Holds.IDS]
+    readings = label_readings(source)
+    labels = [each for each in readings if each.holds > Holds.IDS]
     if _give_way(source.files, layout, masks, labels):
         return None
+    if only_count(layout.classes) or are_mostly_numbers(layout.classes):
+        _refuse_a_file_for_each_image(source.files, layout, readings)
     mask_rows: np.ndarray | tuple[()] = ()
     if masks:
         labels = [each for each in labels if not _lists_the_masks(source, each)]
@@ -173,6 +175,20 @@ def _give_way(files: Files, layout: ClassLayout, masks: list[Reading], labels: l
         return False
     # A stray folder such as assets/ is only left out, and casts no doubt on the others.
     return not len(beside_the_data(files, layout.classes)) and doubt_about(files, layout) is not None
+
+
+def _refuse_a_file_for_each_image(files: Files, layout: ClassLayout, readings: Sequence[Reading]) -> None:
+    """Refuses folders whose names say nothing, where most images have a label file of their own."""
+    for reading in readings:
+        if reading.holds == Holds.IDS or 2 * len(reading.rows) <= len(files.images):
+            continue
+        choices = [] if reading.holds == Holds.UNREADABLE else [reading.options]
+        raise SourceError(
+            f"The folders {some_of(layout.classes, 4)} in {files.store.root} may be classes, but their "
+            f"images have labels of their own, such as {files.listing.keys[int(reading.rows[0])]}.",
+            code="folders-or-labels",
+            choices=[*choices, {"labels": "none"}, {"labels": "folders"}],
+        )
 
 
 def _are_doubtful(layout: ClassLayout) -> bool:

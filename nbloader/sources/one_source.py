@@ -5,8 +5,8 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from nbloader.sources.annotating import needs_table, read_annotations
 from nbloader.sources.choosing import MOST_NAMED, Detection, SeveralReadings, holding, one_of
 from nbloader.sources.companions.attaching import SetApart, set_apart
 from nbloader.sources.detect import detect, globs_of
+from nbloader.sources.follow_ups import complete_choices
 from nbloader.sources.join import Images, by_folders, join
 from nbloader.sources.keys.false_classes import only_count
 from nbloader.sources.keys.files import Files, OpenedSource, glob_matcher
@@ -49,6 +50,7 @@ from nbloader.storage.opening import normalize_source, open_folder
 _UNREAD_SUFFIXES = (".dcm", ".jp2", ".jxl", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw", ".nii", ".fits")
 _NEEDS_DECODER = re.compile(r"\.(dcm|dicom|nii|nii\.gz|mha|nrrd|fits|exr|jp2|h5|npz|dng)$", re.IGNORECASE)
 _NEARLY_ALL = 0.9
+_MOST_REFUSALS_IN_TURN = 2
 _LABEL_FILE = re.compile(r"\.(csv|tsv|lst|manifest|jsonl?|ya?ml|parquet)$", re.IGNORECASE)
 
 
@@ -87,6 +89,14 @@ def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
 
 def read_source(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
     """Returns the samples of one source, with the splits that lie within it."""
+    try:
+        return _read_opened(opened, spec)
+    except SourceError as error:
+        complete_choices(error, opened, spec, partial(_read_opened, opened))
+        raise
+
+
+def _read_opened(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
     if opened.is_written:
         samples = written_samples(opened.store, opened.listing, spec)
         contents = SourceContents(samples, samples.keys)
@@ -196,15 +206,18 @@ def _require_no_other_labels(source: ListedSource, by_folder: Samples, tables: S
 def _each_reading(source: ListedSource, readings: Sequence[Reading]) -> Iterator[tuple[Keywords, Samples]]:
     """Yields the samples of each label file. One that is refused is read by each choice, such as a column."""
     for reading in readings[:MOST_NAMED]:
-        options = reading.options
-        try:
-            yield options, _read_detected(source, Detection(options)).samples
-        except SourceError as error:
-            for choice in error.choices:
-                if "labels" not in choice:
-                    chosen = {**options, **choice}
-                    with suppress(SourceError):
-                        yield chosen, _read_detected(source, Detection(chosen)).samples
+        yield from _read_by_each_choice(source, reading.options, _MOST_REFUSALS_IN_TURN)
+
+
+def _read_by_each_choice(
+    source: ListedSource, options: Keywords, refusals_left: int
+) -> Iterator[tuple[Keywords, Samples]]:
+    try:
+        yield options, _read_detected(source, Detection(options)).samples
+    except SourceError as error:
+        for choice in error.choices:
+            if refusals_left and "labels" not in choice:
+                yield from _read_by_each_choice(source, {**options, **choice}, refusals_left - 1)
 
 
 def _read_if_agreed(source: ListedSource, rivals: Sequence[Keywords]) -> SourceContents | None:
@@ -277,7 +290,8 @@ def _contents(samples: Samples, keys: Sequence[str], parts: Sequence[Annotations
 
 
 def _with_way_out(error: SourceError, detection: Detection) -> SourceError:
-    """Nobody asked for a label file that was found, so an error in it must not stand in the way."""
+    """Nobody asked for the labels that were found, so an error in them must not stand in the way."""
+    error.choices += [dict(each.options) for each in detection.passed_over[:4]]
     is_about_splits = {"split": "all"} in error.choices  # The splits are read under any labels.
     has_way_out = is_about_splits or any("labels" in choice for choice in error.choices)
     if "labels" in detection.options and not has_way_out:

@@ -27,14 +27,28 @@ def lists_of_splits(source: ListedSource, parts: Sequence[Annotations]) -> list[
     # A glob for each image's own file, such as *.txt, also fits the lists.
     read = {row for part in parts if part.name for row in part.read}
     groups = [group for group in split_lists(source) if read.isdisjoint(group.rows.tolist())]
+    groups = [group for group in groups if _is_named(group, source)] or groups
+    labelled = {row for part in parts for row in np.asarray(part.rows).tolist()} if groups else set()
     divisions: dict[frozenset[int], list[Annotations]] = {}
     for group in groups[:_MOST_COMPARED]:
         lists = _read_lists(source, group)
-        if held_out := _held_out_rows(lists):
+        held_out = _held_out_rows(lists)
+        # Lists may be about other images than the labels are, such as augmented copies.
+        if held_out and (not parts or _name_any_of(labelled, lists)):
             divisions.setdefault(held_out, lists)
     if len(divisions) > 1:
         raise _several_divisions(source, groups)
     return [replace(each, notes=()) for lists in divisions.values() for each in lists]
+
+
+def _is_named(group: NamedFiles, source: ListedSource) -> bool:
+    """Tells whether `labels` names these very lists, beside a glob that fits all lists."""
+    labels = source.spec.labels
+    return isinstance(labels, tuple) and set(group.keys) <= set(labels)
+
+
+def _name_any_of(rows: set[int], lists: Sequence[Annotations]) -> bool:
+    return any(not rows.isdisjoint(set(np.asarray(each.rows).tolist()) - {NO_FILE}) for each in lists)
 
 
 def _are_splits_known(files: Files, parts: Sequence[Annotations]) -> bool:

@@ -166,8 +166,8 @@ def _name_of(key: str) -> str:
 
 
 def _is_named_for_image(source: ListedSource, key: str) -> bool:
-    """Tells whether a file is named for an image, as a.txt, a.jpg.json, gt_a.txt and a_boxes.txt are."""
-    name = _name_of(key)
+    """Tells whether a file is named for an image, as a.txt, a.jpg.json, gt_a.txt and a.gt.txt are."""
+    name = _name_of(key).removesuffix(".gt")
     if source.matcher.knows(name) or source.views_of(name):
         return True
     for shorter in (re.sub(r"^[A-Za-z]+[-_]", "", name), re.sub(r"[-_][A-Za-z]+$", "", name)):
@@ -362,9 +362,7 @@ def _holds(source: ListedSource, start: LabelFile, recognition: Recognition | No
         return recognition.holds
     is_damaged = start.suffix in _TEXT_SUFFIXES and not start.text and not start.is_whole
     if start.suffix in _BINARY_SUFFIXES or is_damaged:
-        is_named = _LIKE_LABELS.search(start.name) or _ARRAY_OF_LABELS.fullmatch(
-            posixpath.basename(start.name)
-        )
+        is_named = _LIKE_LABELS.search(start.name) or start.suffix == ".npy"  # Other arrays are images.
         return Holds.UNREADABLE if is_named else Holds.NOTHING
     words = set(re.findall(r"[^\s,;|\"'<>=\[\]{}()]+", start.head)[:2000])
     named = [word for word in words if has_image_suffix(word) and source.matcher.knows(word)]

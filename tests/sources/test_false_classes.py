@@ -278,3 +278,32 @@ def test_masks_that_look_nothing_like_their_photos_are_no_class(tmp_path):
     files = {f"real/{n}.png": noisy(scene(n)).resize((64, 48)) for n in range(10)}
     root = written(tmp_path, files | masks(" ".join(f"ground_th/{n}.png" for n in range(10)), 0, 3, 6))
     assert refusal(root).choices[0] == {"masks": "ground_th"}
+
+
+@pytest.mark.parametrize("folders", ["1476 1505", "12148-b1058 12148-b5250", "book_1 book_2"])
+def test_numbered_folders_whose_images_each_have_a_text_are_refused(tmp_path, folders):
+    lines = {f"{folder}/line{n}": f"of {folder} words" for folder in folders.split() for n in (1, 2)}
+    files = photos([f"{line}.nrm.png" for line in lines]) | {f"{line}.gt.txt": lines[line] for line in lines}
+    root = written(tmp_path, files)
+    error = refusal(root)
+    assert error.code == "folders-or-labels"
+    assert contents(root, **error.choices[0]) == {None: {f"{line}.nrm.png": [lines[line]] for line in lines}}
+
+
+@pytest.mark.parametrize("folders", ["n01440764 n01443537", "Audi_A4_2012 Volvo_240_1993"])
+def test_classes_with_long_numbers_stay_beside_a_file_for_each_image(tmp_path, folders):
+    stems = [f"{folder}/{folder}_{n}" for folder in folders.split() for n in (1, 2)]
+    files = photos([f"{stem}.jpg" for stem in stems]) | {f"{stem}.xml": voc() for stem in stems}
+    assert only(written(tmp_path, files)).classes == tuple(folders.split())
+
+
+def test_a_column_of_one_value_does_not_confirm_a_folder(tmp_path):
+    files = photos("oct/oct1/a.jpg oct/oct2/b.jpg eye/eye1/c.jpg eye/eye2/d.jpg")
+    root = written(tmp_path, files | {"oct.csv": "name,dme,format\na,0,jpg\nb,1,jpg\n"})
+    error = refusal(root)
+    assert error.code == "folders-or-labels"
+    assert {"labels": "oct.csv", "label_column": "dme"} in error.choices
+
+
+def test_a_lone_folder_that_is_named_for_images_is_no_class(tmp_path):
+    assert only(written(tmp_path, photos("kana_images/a.jpg kana_images/b.jpg"))).classes == ()

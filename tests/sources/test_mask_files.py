@@ -205,7 +205,7 @@ def test_colour_masks_need_a_dict_and_the_error_lists_their_colours(with_masks):
 @pytest.mark.parametrize(
     ("mask", "options", "words"),
     [
-        ([0] * 200 + [255] * 200 + list(range(100, 130)), {}, 'mask_values="binary"'),
+        ([0] * 200 + [255] * 200 + list(range(100, 130)), {"classes": list("abc")}, 'mask_values="binary"'),
         ([0, 128, 255], {}, "mask_values={0: 0, 128: 1, 255: 2}"),
         ([0, 1], {"mask_values": "binary"}, "make them all empty"),
         ([1, 2, 3], {"classes": ["pet", "background", "border"]}, "names only 0 to 2"),

@@ -1,5 +1,6 @@
 """Decides from a sample of a source's masks how all their pixels become class indices, or refuses."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,8 @@ from nbloader.storage.store import Store
 _SAMPLED, _SAMPLED_LARGEST, _SAMPLED_IF_EMPTY = 12, 4, 100
 IGNORED = 255  # VOC's and Cityscapes' index for pixels of no class
 _MOST_IN_A_CHOICE = 64
+_MOST_SHADES_OF_CLASSES = 16
+_MATTE = re.compile(r"(?i)matt(e|ing)|alpha|(?<![a-z])pha(?![a-z])")
 _BLACK = (0, 0, 0)
 
 
@@ -215,6 +218,19 @@ def _black_and_white_jpegs(sample: _SampledMasks, classes: Sequence[str]) -> _Fo
     return None
 
 
+def _black_and_white_with_soft_edges(sample: _SampledMasks, classes: Sequence[str]) -> _Found:
+    """A brush or a resize leaves shades along the edges. In a matte they are what is to be learnt."""
+    if len(classes) > 2 or any(map(_MATTE.search, sample.masks)):
+        return None
+    greys = [value for value in sample.values if 64 <= np.max(value) < IGNORED]
+    if len(greys) <= _MOST_SHADES_OF_CLASSES:
+        return None
+    filled = [mask for mask in sample.masks.values() if mask.brightness().max() > 0.15]
+    if filled and all(mask.is_black_and_white() and not mask.has_flat_greys() for mask in filled):
+        return "binary", "The sampled masks are black and white with soft edges, so all are cut at half."
+    return None
+
+
 def _black_and_white_at_several_depths(sample: _SampledMasks, classes: Sequence[str]) -> _Found:
     if not sample.are_grey or len({mask.white for mask in sample.masks.values()}) < 2:
         return None
@@ -305,7 +321,7 @@ def _refuse_one_or_255(sample: _SampledMasks) -> None:
 
 def _refuse_shades(sample: _SampledMasks) -> None:
     values, masks = sample.values, sample.masks.values()
-    if len(values) <= 16:
+    if len(values) <= _MOST_SHADES_OF_CLASSES:
         text = f"The sampled masks hold {listed(values)}, which may be shades of grey, or class indices."
         raise sample.refusal(text, "shades-of-grey", _numbered(values), "stored")
     if all(mask.is_black_and_white() or not mask.pixels.any() for mask in masks):
@@ -319,6 +335,7 @@ def _refuse_shades(sample: _SampledMasks) -> None:
 _GUESSES = (
     _one_hot,
     _black_and_white_jpegs,
+    _black_and_white_with_soft_edges,
     _black_and_white_at_several_depths,
     _unlike_palettes,
     _two_levels,

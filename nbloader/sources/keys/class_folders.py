@@ -29,6 +29,7 @@ from nbloader.sources.model.notes import some_of
 
 _LEFT_OUT = -2
 _WHOLE_SOURCE = SplitFolder("", "", TRAIN)
+_STORAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "jpg", "jpeg", "png", "photos"}
 _STORAGE_FOLDER = re.compile(
     r"""(jpeg)?(images?|imgs?|data|dataset)([\W_]*(part)?[\W_]*\d+)?
     | (part|batch|chunk|disk|folder|set|shard)[\W_]*\d+
@@ -105,6 +106,11 @@ def is_storage_folder(name: str) -> bool:
     return bool(_STORAGE_FOLDER.fullmatch(name))
 
 
+def holds_only_files(name: str) -> bool:
+    """Tells whether a folder is named for holding images, as scan_images is, and not for what they show."""
+    return is_storage_folder(name) or not _STORAGE_WORDS.isdisjoint(re.findall(r"[a-z]+", name.lower()))
+
+
 def class_layout(files: Files, rows: np.ndarray, splits: SplitLayout, spec: LoaderSpec) -> ClassLayout:
     """Finds the class folders of these images, which lie below the split folders or above them."""
     groups: dict[SplitFolder, list[str]] = defaultdict(list)
@@ -167,7 +173,7 @@ def _is_lone_class(name: str, top: SplitFolder, known: Collection[str], spec: Lo
         return False
     if spec.labels_text == "folders" and not known:
         return True
-    if name.lower() in CONTAINERS or "dataset" in name.lower() or is_storage_folder(name):
+    if name.lower() in CONTAINERS or "dataset" in name.lower() or holds_only_files(name):
         return False
     return name != top.name and not is_plain_split(name)
 

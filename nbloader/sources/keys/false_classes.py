@@ -172,6 +172,17 @@ def only_count(classes: Collection[str]) -> bool:
     return 2 * len({re.sub(r"\d.*", "", name) for name in classes}) <= len(classes)
 
 
+def are_mostly_numbers(classes: Collection[str]) -> bool:
+    """Tells whether most folders are named by long numbers, such as years or an archive's ids."""
+    return 2 * sum(map(_is_a_long_number, classes)) > len(classes)
+
+
+def _is_a_long_number(name: str) -> bool:
+    if not re.search(r"\d{4}", name) or re.match(r"n\d{8}", name):  # WordNet's ids name classes.
+        return False
+    return sum(map(str.isdigit, name)) > sum(map(str.isalpha, name))
+
+
 def are_unknown_to_like(classes: Collection[str], spec: LoaderSpec) -> bool:
     """Tells whether the loader in `like` knows none of these folders as a class, as where they are dates."""
     if spec.like is None or spec.classes:

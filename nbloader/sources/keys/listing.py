@@ -108,7 +108,7 @@ class ListedSource:
     def with_files(self, files: Files, spec: LoaderSpec) -> "ListedSource":
         """Returns the source with other images or options. It keeps its matcher where the images stay."""
         source = ListedSource(files, spec)
-        if files is self.files and "matcher" in vars(self):
+        if files is self.files and spec.include == self.spec.include and "matcher" in vars(self):
             vars(source)["matcher"] = self.matcher
         return source
 
@@ -162,7 +162,7 @@ class ListedSource:
         """Holds the few words that the images' names end in, or none if they end in many or in none."""
         images = self.files.images
         rows = [row for start in spread(len(images), 10) for row in images[start : start + 4].tolist()]
-        found = [re.search(r"([-_][A-Za-z]+)\.\w+$", self.files.listing.keys[row]) for row in rows]
+        found = [re.search(r"([-_.][A-Za-z]+)\.\w+$", self.files.listing.keys[row]) for row in rows]
         words = sorted({each[1] for each in found if each})
         return words if len(words) <= 4 and 2 * found.count(None) < len(found) else []
 

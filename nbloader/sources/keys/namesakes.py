@@ -1,5 +1,6 @@
 """Finds the image that a file belongs to by its name, as for a mask, a pair, VOC's XML or YOLO's text."""
 
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,6 +78,7 @@ def pair_by_name(
     stems: Mapping[int, str],
     include: str | Sequence[str] | None,
     image_stems: Mapping[int, str] | None = None,
+    stated: Mapping[int, str] | None = None,
 ) -> dict[int, int]:
     """Returns the row of its own file for the row of each image that has one.
 
@@ -86,6 +88,7 @@ def pair_by_name(
         stems: The name of the image that each of those files is for, by its row.
         include: The user's option, which decides between images of one name.
         image_stems: The name of each image by its row, where that is not simply its stem.
+        stated: The image's whole name that each file states, by its row. It decides between a.jpg and a.png.
     """
     is_included = glob_matcher(include or "*")
     pairs = {}
@@ -94,6 +97,11 @@ def pair_by_name(
         if len(images) > 1:
             rival_folders.update(files.folder_of[images].tolist())
             images = _likeliest(files, images, is_included)
+            if others.store is files.store:
+                images = _nearest(files, images, others.listing.keys[rows[0]])
+            if stated:
+                names = {row: posixpath.basename(files.listing.keys[row]) for row in images}
+                images = [row for row in images if names[row] == stated[rows[0]]] or images
             chosen_folders.add(int(files.folder_of[images[0]]))
         key = files.listing.keys[images[0]]
         if len(rows) > 1 and is_included(key):
@@ -196,6 +204,17 @@ def _likeliest(files: Files, images: list[int], is_included: Callable[[str], boo
     also_images = [row for row in images if any(map(is_named_as_images, own[row]))]
     no_masks = [row for row in images if not any(map(is_named_as_masks, own[row]))]
     return only_images or also_images or no_masks or images
+
+
+def _nearest(files: Files, images: list[int], other: str) -> list[int]:
+    """Prefers a folder of images that lies nearest to a file, as set/images/ does to set/labels/."""
+    keys = {row: files.listing.keys[row] for row in images}
+    depths = {row: os.path.commonprefix([key, other]).count("/") for row, key in keys.items()}  # noqa: RUF071
+    nearest = [row for row in images if depths[row] == max(depths.values())]
+    # Drawings of the labels often lie nearer to those than the photos do.
+    if all(is_named_as_images(posixpath.dirname(keys[row])) for row in nearest):
+        return nearest
+    return images
 
 
 def _says_only_images(name: str) -> bool:

@@ -129,6 +129,18 @@ def implied_training(names: Collection[str]) -> list[str]:
     return [name for name in names if name.lower() in rests and name.lower() in _LOOSE_FILLERS]
 
 
+def splits_beside_plain_name(names: Collection[str]) -> dict[str, int]:
+    """Returns the splits of faces and faces_test. Among other folders, blood and blood_test are classes."""
+    numbers = {name: parse_name(name)[0] for name in names}
+    held_out = [name for name in names if numbers[name] in (VAL, TEST)]
+    plain = [name for name in names if numbers[name] == NO_SPLIT]
+    if len(plain) != 1 or not held_out or len(held_out) + 1 < len(names):
+        return {}
+    if any(without_split_word(name) != plain[0] for name in held_out):
+        return {}
+    return numbers | {plain[0]: TRAIN}
+
+
 def is_plain_split(name: str) -> bool:
     """Tells whether a name says train, val or test, and nothing but words such as set or images beside it."""
     return _is_only_a_split(name) and bool(_PLAIN_WORD.search(name))

@@ -34,6 +34,7 @@ from nbloader.sources.keys.split_names import (
     split_number,
     split_of_file,
     splits_among,
+    splits_beside_plain_name,
     splits_of_shards,
     splits_of_siblings,
 )
@@ -129,7 +130,7 @@ def _splits_of_children(names: set[str], anywhere: dict[str, int]) -> dict[str, 
     numbers = {name: anywhere[name] for name in names & anywhere.keys()}
     numbers |= splits_of_siblings(names) or {}
     if TRAIN not in anywhere.values():
-        numbers |= dict.fromkeys(implied_training(names), TRAIN)
+        numbers |= dict.fromkeys(implied_training(names), TRAIN) | splits_beside_plain_name(names)
     return numbers
 
 

@@ -93,6 +93,8 @@ class ReadOptions:
     columns_in_use: tuple[str, ...] = ()
     #: False where neither a batch nor an option needs a label, so that a table need not have one.
     needs_labels: bool = True
+    #: Whether an option such as `val_fraction` needs a label, whatever the batch holds.
+    options_use_labels: bool = False
     #: False under split="all", so that a column of splits is neither read nor refused.
     needs_splits: bool = True
     #: False where only the ids and the splits are wanted, so that the labels are neither read nor refused.
@@ -110,9 +112,13 @@ class ReadOptions:
         if spec.sampling not in ("uniform", "balanced"):
             in_use.append(spec.sampling)
         uses = (spec.folds, spec.val_fraction, spec.classes, spec.relabel, spec.label_separator)
-        needs_labels = not in_batch or "label" in in_batch or any(uses) or spec.sampling == "balanced"
+        options_use_labels = any(uses) or spec.sampling == "balanced"
         return cls(
-            **given, columns_in_use=tuple(in_use), needs_labels=needs_labels, needs_splits=spec.split != "all"
+            **given,
+            columns_in_use=tuple(in_use),
+            needs_labels=not in_batch or "label" in in_batch or options_use_labels,
+            options_use_labels=options_use_labels,
+            needs_splits=spec.split != "all",
         )
 
 

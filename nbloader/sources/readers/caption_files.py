@@ -1,4 +1,7 @@
-"""Reads captions that lie in a text file beside each image, as a.txt beside a.jpg."""
+"""Reads captions that lie in a text file beside each image, as a.txt beside a.jpg.
+
+Tools for OCR write a line's text into a.gt.txt, beside a.png or a.bin.png.
+"""
 
 import re
 
@@ -17,7 +20,7 @@ SUFFIXES = (".txt", ".caption")
 
 
 def recognise(file: LabelFile, source: ListedSource) -> Recognition | None:
-    if file.suffix not in SUFFIXES or not source.matcher.knows(stem_of(file.name)):
+    if file.suffix not in SUFFIXES or _name_of_image(stem_of(file.name), source) is None:
         return None
     # The labels of detectors are mostly numbers, and a caption is mostly words.
     parts = re.split(r"[\s,;]+", file.head.strip())
@@ -30,7 +33,9 @@ def recognise(file: LabelFile, source: ListedSource) -> Recognition | None:
 def read(named: NamedFiles, source: ListedSource, options: ReadOptions) -> list[Annotations]:
     """Gives an entry to each line, since some sets have several captions for an image."""
     named = named.ending_in(*SUFFIXES) or named
-    images = image_rows_of(named, source, stems_at(named.files, named.rows))
+    stems = stems_at(named.files, named.rows)
+    stems = {row: _name_of_image(stem, source) or stem for row, stem in stems.items()}
+    images = image_rows_of(named, source, stems)
     names, rows, captions = [], [], []
     for image, file in zip(images.tolist(), named.texts(), strict=True):
         for caption in [line for _, line in file.filled_lines()] or [""]:
@@ -46,3 +51,13 @@ def read(named: NamedFiles, source: ListedSource, options: ReadOptions) -> list[
             notes=origin_notes(named, len(named), "caption file"),
         )
     ]
+
+
+def _name_of_image(stem: str, source: ListedSource) -> str | None:
+    """Returns the name of the image that a text file belongs to, or None if the source has none."""
+    if source.matcher.knows(stem):
+        return stem
+    if not stem.endswith(".gt"):
+        return None
+    line = stem.removesuffix(".gt")
+    return next(filter(source.matcher.knows, [line, f"{line}.nrm", f"{line}.bin"]), None)

@@ -16,7 +16,7 @@ from nbloader.sources.model.reading import ReadOptions, unreadable_labels
 from nbloader.sources.readers import box_tables
 from nbloader.sources.readers.cells import NESTED
 from nbloader.sources.readers.table import Table, meaning_of
-from nbloader.sources.readers.wording import CAPTION_NAMES, LABEL_NAMES, LIKE_A_LABEL_NAME
+from nbloader.sources.readers.wording import CAPTION_NAMES, LABEL_NAMES, LIKE_A_LABEL_NAME, are_sentences
 
 #: Tells whether a text is the name of some image of the source.
 Knows = Callable[[str], bool]
@@ -41,6 +41,7 @@ _SELDOM_LABELS = re.compile(r"date|time(stamp)?|source|licen[sc]e|author|photogr
 _CREDIT_NAMES = re.compile(r"title|rotation|.*url|original(size|md5)")
 _POINTS_NAMES = re.compile(r"joint|keypoint|landmark")
 _MOST_CHOICES = 8
+_ENOUGH_TO_REPEAT = 100
 
 
 class Form(Enum):
@@ -304,6 +305,23 @@ def _one_hot(choosing: _Choosing) -> LabelColumns | None:
     return LabelColumns(choosing.flat, Form.ONE_HOT)
 
 
+def _one_hot_and_its_names(choosing: _Choosing) -> LabelColumns | None:
+    """A table may give its tags twice: in a column for each, and by their names in one more."""
+    rest = [name for name in choosing.flat if name not in choosing.binary]
+    if len(rest) != 1 or len(choosing.binary) < 2:
+        return None
+    sample = choosing.table.sample
+    for row, cell in enumerate(sample[rest[0]]):
+        ticked = [name for name in choosing.binary if ONE.fullmatch(str(sample[name][row]))]
+        if _sorted_words(ticked) != _sorted_words([str(cell)]):
+            return None
+    return LabelColumns(choosing.binary, Form.ONE_HOT)
+
+
+def _sorted_words(texts: Sequence[str]) -> list[str]:
+    return sorted(re.findall(r"[^\W_]+", " ".join(texts).casefold()))
+
+
 def _are_signs(choosing: _Choosing) -> bool:
     """Tells whether every column says yes with 1 and no with -1. Beside a 0, -1 means something else."""
     table, signs = choosing.table, {"1", "-1"}
@@ -379,6 +397,7 @@ _RULES: tuple[Callable[[_Choosing], LabelColumns | None], ...] = (
     _not_needed,
     _one_hot,
     _named_like_a_label,
+    _one_hot_and_its_names,
     _the_only_one,
     _nested_points,
     _unnamed_objects,
@@ -420,8 +439,14 @@ def _several_labels(choosing: _Choosing, names: list[str]) -> SourceError:
         is_like_a_label = re.search("label|class|categ|target|caption|finding|diagnos", meaning_of(name))
         return not is_like_a_label, name not in choosing.telling, name in choosing.binary
 
-    choices: list[Keywords] = [{"label_column": name} for name in sorted(names, key=unlikeliness)]
-    del choices[_MOST_CHOICES:]
+    choices = [_as_the_label(choosing, name) for name in sorted(names, key=unlikeliness)[:_MOST_CHOICES]]
+    numbers = [name for name in names if box_tables.holds_numbers(choosing.table.first_values[name])]
+    if len(numbers) > _MOST_CHOICES and _are_a_series(numbers) and not choosing.binary:
+        # None of so many numbered columns is a label by itself.
+        choices = [each for each in choices if each.get("label_column") not in numbers]
+        if len(numbers) % 2 == 0:
+            choices.append({"keypoints": numbers})
+        choices.append({"label_column": numbers})
     if len(binary := [name for name in names if name in choosing.binary]) > 1:
         choices.append({"label_column": binary})
     return SourceError(
@@ -429,3 +454,19 @@ def _several_labels(choosing: _Choosing, names: list[str]) -> SourceError:
         code="several-label-columns",
         choices=choices,
     )
+
+
+def _as_the_label(choosing: _Choosing, name: str) -> Keywords:
+    """Returns the choice of one column. Text that differs in nearly every row is a field, and no classes."""
+    if name in FIELDS or choosing.options.options_use_labels:
+        return {"label_column": name}
+    cells = [str(cell) for cell in choosing.table.sample[name] if cell]
+    is_own_text = len(cells) >= _ENOUGH_TO_REPEAT and len(set(cells)) > 0.9 * len(cells)
+    if not is_own_text or box_tables.holds_numbers(cells) or are_sentences(cells):
+        return {"label_column": name}
+    return {"fields": ["image", name]}
+
+
+def _are_a_series(names: Sequence[str]) -> bool:
+    """Tells whether columns differ only in their numbers, as p0, p1 and p2 do."""
+    return len({re.sub(r"\d+", "", name) for name in names}) == 1

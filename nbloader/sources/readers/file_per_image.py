@@ -19,9 +19,11 @@ def holds_if_named_as_an_image(holds: Holds, source: ListedSource, *names: str) 
     return Holds.NOTHING
 
 
-def image_rows_of(named: NamedFiles, source: ListedSource, stems: Mapping[int, str]) -> np.ndarray:
+def image_rows_of(
+    named: NamedFiles, source: ListedSource, stems: Mapping[int, str], stated: Mapping[int, str] | None = None
+) -> np.ndarray:
     """Returns the row of each file's image, or NO_FILE. `stems` has that image's name, by the file's row."""
-    pairs = pair_by_name(source.files, named.files, stems, source.spec.include)
+    pairs = pair_by_name(source.files, named.files, stems, source.spec.include, stated=stated)
     image_of = {row: image for image, row in pairs.items()}
     return np.array([image_of.get(row, NO_FILE) for row in named.rows.tolist()], np.int64)
 
@@ -34,10 +36,11 @@ def with_images(
     A file's own name comes first, since renaming images and their files leaves the stated name behind.
     """
     stems = stems_at(named.files, named.rows)
-    rows = image_rows_of(named, source, stems)
+    names = (id.replace("\\", "/").rpartition("/")[2] for id in annotations.ids)
+    stated = dict(zip(stems, names, strict=True))
+    rows = image_rows_of(named, source, stems, stated)
     if (rows == NO_FILE).all():
-        stated = (stem_of(id.replace("\\", "/")) for id in annotations.ids)
-        rows = image_rows_of(named, source, dict(zip(stems, stated, strict=True)))
+        rows = image_rows_of(named, source, {row: stem_of(name) for row, name in stated.items()}, stated)
     keys = source.files.listing.keys
     return replace(
         annotations,

@@ -438,7 +438,7 @@ def _lone_classes_notes(values: _Values) -> list[Note]:
     if not (column.is_guessed and column.name) or is_named_as_labels or rows < 20:
         return [Note(f"{text} Each is a class of its own.", values.texts, True, "lone-classes")]
     choices: list[Keywords] = [{"label_column": column.name}]
-    if column.name not in FIELDS:
+    if column.name not in FIELDS and not values.options.options_use_labels:
         choices.insert(0, {"fields": ["image", column.name]})
     raise SourceError(
         f"{text} The column {column.name!r:.80} may hold text for each image, or classes that are that rare.",
