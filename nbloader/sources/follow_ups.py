@@ -62,11 +62,13 @@ def _refusal_of(choice: Keywords, spec: LoaderSpec, read: Read) -> SourceError |
 
 
 def _with_each_answer(choice: Keywords, follow_up: SourceError) -> list[dict[str, object]]:
-    """An answer such as masks=None takes the choice back, and counts only where it is the likeliest."""
+    """Returns the choice together with each answer that builds on it."""
     completed = []
     for position, answer in enumerate(follow_up.choices):
-        taken_back = {name for name in choice.keys() & answer.keys() if answer[name] in (None, "none")}
-        if position == 0 or not taken_back:
-            both = {**choice, **answer}
-            completed.append({name: both[name] for name in both if name not in taken_back or both[name]})
+        # An answer with masks=None takes the choice's masks back, and counts only where it is the likeliest.
+        taken_back = [name for name in choice if name in answer and answer[name] is None]
+        if answer == {"labels": "none"} or (taken_back and position > 0):
+            continue
+        both = {**choice, **answer}
+        completed.append({name: both[name] for name in both if name not in taken_back})
     return completed

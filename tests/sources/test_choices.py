@@ -136,3 +136,23 @@ def test_a_folder_trains_beside_one_that_adds_test_to_its_name(tmp_path):
     assert contents(root) == {"train": {"faces/a.jpg": None}, "test": {"faces_test/b.jpg": None}}
     root = written(tmp_path / "other", photos("blood/a.jpg blood_test/b.jpg syringe/c.jpg"))
     assert only(root).classes == ("blood", "blood_test", "syringe")
+
+
+def test_whole_numbers_that_measure_something_are_offered_as_targets(tmp_path):
+    table = "file,grade,area,offset\na.jpg,2,15000,-3\nb.jpg,1,9100,4\n"
+    root = written(tmp_path, photos("a.jpg b.jpg") | {"x.csv": table})
+    columns = [choice.get("label_column") for choice in refusal(root).choices]
+    assert columns == ["grade", ["area"], ["offset"], None]
+
+
+def test_points_under_several_rows_of_headers_are_offered_as_keypoints(tmp_path):
+    table = "scorer,me,me,me,me\nbodyparts,nose,nose,tail,tail\ncoords,x,y,x,y\n"
+    table += "a.jpg,1.5,2.5,3.5,4.5\nb.jpg,5.5,6.5,7.5,8.5\n"
+    root = written(tmp_path, photos("a.jpg b.jpg") | {"x.csv": table})
+    assert only(root, **refusal(root).choices[0]).keypoints[1].tolist() == [[5.5, 6.5], [7.5, 8.5]]
+
+
+def test_no_completed_choice_does_without_the_table_whose_column_it_names(tmp_path):
+    root = written(tmp_path, photos("a.jpg b.jpg") | {"x.csv": "file,size,ratio\na.jpg,S,5%\nb.jpg,M,7%\n"})
+    for choice in refusal(root).choices:
+        assert len(only(root, **choice)) == 2

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 from nbloader.errors import Keywords, SourceError
@@ -15,8 +16,9 @@ from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.reading import ReadOptions, unreadable_labels
 from nbloader.sources.readers import box_tables
 from nbloader.sources.readers.cells import NESTED
+from nbloader.sources.readers.column_choices import label_choices
 from nbloader.sources.readers.table import Table, meaning_of
-from nbloader.sources.readers.wording import CAPTION_NAMES, LABEL_NAMES, LIKE_A_LABEL_NAME, are_sentences
+from nbloader.sources.readers.wording import CAPTION_NAMES, LABEL_NAMES, LIKE_A_LABEL_NAME
 
 #: Tells whether a text is the name of some image of the source.
 Knows = Callable[[str], bool]
@@ -41,7 +43,6 @@ _SELDOM_LABELS = re.compile(r"date|time(stamp)?|source|licen[sc]e|author|photogr
 _CREDIT_NAMES = re.compile(r"title|rotation|.*url|original(size|md5)")
 _POINTS_NAMES = re.compile(r"joint|keypoint|landmark")
 _MOST_CHOICES = 8
-_ENOUGH_TO_REPEAT = 100
 
 
 class Form(Enum):
@@ -218,6 +219,15 @@ class _Choosing:
     def binary(self) -> list[str]:
         """Holds the free columns that have only 0 and 1."""
         return [name for name in self.flat if self._is_binary(name)]
+
+    def cells_of_images(self, name: str) -> list[str]:
+        """Returns the sampled cells of a column that are filled, in the rows that name an image."""
+        cells = compress(self.table.sample[name], self._names_an_image)
+        return [str(cell) for cell in cells if cell]
+
+    @cached_property
+    def _names_an_image(self) -> list[bool]:
+        return [self.knows(str(id)) for id in self.table.sample[self.key]]
 
     def _sample(self, name: str) -> set[object]:
         return set(self.table.sample[name])
@@ -439,14 +449,9 @@ def _several_labels(choosing: _Choosing, names: list[str]) -> SourceError:
         is_like_a_label = re.search("label|class|categ|target|caption|finding|diagnos", meaning_of(name))
         return not is_like_a_label, name not in choosing.telling, name in choosing.binary
 
-    choices = [_as_the_label(choosing, name) for name in sorted(names, key=unlikeliness)[:_MOST_CHOICES]]
-    numbers = [name for name in names if box_tables.holds_numbers(choosing.table.first_values[name])]
-    if len(numbers) > _MOST_CHOICES and _are_a_series(numbers) and not choosing.binary:
-        # None of so many numbered columns is a label by itself.
-        choices = [each for each in choices if each.get("label_column") not in numbers]
-        if len(numbers) % 2 == 0:
-            choices.append({"keypoints": numbers})
-        choices.append({"label_column": numbers})
+    cells = {name: choosing.cells_of_images(name) for name in names}
+    likeliest = sorted(names, key=unlikeliness)[:_MOST_CHOICES]
+    choices = label_choices(cells, likeliest, choosing.options)
     if len(binary := [name for name in names if name in choosing.binary]) > 1:
         choices.append({"label_column": binary})
     return SourceError(
@@ -454,19 +459,3 @@ def _several_labels(choosing: _Choosing, names: list[str]) -> SourceError:
         code="several-label-columns",
         choices=choices,
     )
-
-
-def _as_the_label(choosing: _Choosing, name: str) -> Keywords:
-    """Returns the choice of one column. Text that differs in nearly every row is a field, and no classes."""
-    if name in FIELDS or choosing.options.options_use_labels:
-        return {"label_column": name}
-    cells = [str(cell) for cell in choosing.table.sample[name] if cell]
-    is_own_text = len(cells) >= _ENOUGH_TO_REPEAT and len(set(cells)) > 0.9 * len(cells)
-    if not is_own_text or box_tables.holds_numbers(cells) or are_sentences(cells):
-        return {"label_column": name}
-    return {"fields": ["image", name]}
-
-
-def _are_a_series(names: Sequence[str]) -> bool:
-    """Tells whether columns differ only in their numbers, as p0, p1 and p2 do."""
-    return len({re.sub(r"\d+", "", name) for name in names}) == 1

@@ -227,7 +227,7 @@ def _class_indices(values: _Values) -> ReadLabels | None:
     if values.options.classes or column.index_names:
         return ReadLabels(labels)
     empty = [labels.classes[index] for index in np.flatnonzero(labels.counts() == 0).tolist()]
-    if column.is_guessed and column.name and _may_be_a_quantity(column.name, len(empty), len(labels.classes)):
+    if column.is_guessed and column.name and may_be_a_quantity(column.name, len(empty), len(labels.classes)):
         raise SourceError(
             f"The column {column.name!r:.80} holds whole numbers up to {len(labels.classes) - 1:,}, which "
             "may be float targets (a list in label_column) or class indices (its name alone).",
@@ -237,7 +237,8 @@ def _class_indices(values: _Values) -> ReadLabels | None:
     return ReadLabels(labels, empty_classes_note(labels, values.as_targets()))
 
 
-def _may_be_a_quantity(name: str, empty_classes: int, classes: int) -> bool:
+def may_be_a_quantity(name: str, empty_classes: int, classes: int) -> bool:
+    """Tells by its name and its gaps whether a column of whole numbers may measure something."""
     if _LIKE_A_LABEL.search(meaning_of(name)):
         return False
     return bool(_LIKE_A_QUANTITY.fullmatch(meaning_of(name))) or empty_classes > max(classes / 2, 10)
