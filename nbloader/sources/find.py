@@ -20,7 +20,8 @@ from nbloader.sources.keys.split_names import NO_SPLIT, TEST, TRAIN, loose_split
 from nbloader.sources.keys.splits import own_name, split_of_source, splits_of_label_files
 from nbloader.sources.model.index import Index, Splits, index_of
 from nbloader.sources.model.samples import Samples
-from nbloader.sources.one_source import SourceContents, open_source, read_source
+from nbloader.sources.one_reading import SourceContents
+from nbloader.sources.one_source import open_source, read_source
 from nbloader.sources.selection.select import sampling_weights, select, splits_of
 from nbloader.sources.several_sources import read_sources, require_each_once
 from nbloader.sources.uris import names_images, read_uris

@@ -35,7 +35,8 @@ from nbloader.sources.model.labels import (
 )
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.samples import Samples
-from nbloader.sources.one_source import SourceContents, open_source, read_source
+from nbloader.sources.one_reading import SourceContents
+from nbloader.sources.one_source import open_source, read_source
 from nbloader.storage.opening import open_store
 from nbloader.storage.store import Store
 

@@ -4,74 +4,41 @@ import posixpath
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from nbloader.errors import Keywords, Note, OptionError, SourceError
+from nbloader.errors import Note, SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.agreement import fullest, groups_alike, shares_many_keys
-from nbloader.sources.annotating import needs_table, read_annotations
-from nbloader.sources.choosing import MOST_NAMED, Detection, SeveralReadings, holding, one_of
-from nbloader.sources.companions.attaching import SetApart, set_apart
-from nbloader.sources.detect import detect, globs_of
+from nbloader.sources.annotating import read_annotations
+from nbloader.sources.choosing import one_of
 from nbloader.sources.follow_ups import complete_choices
-from nbloader.sources.join import Images, by_folders, join
-from nbloader.sources.keys.false_classes import only_count
+from nbloader.sources.join import Images, join
+from nbloader.sources.keys.copies import without_copies
 from nbloader.sources.keys.files import Files, OpenedSource, glob_matcher
 from nbloader.sources.keys.listing import ListedSource, names_no_file
-from nbloader.sources.keys.nested_copy import without_nested_copy
 from nbloader.sources.keys.probing import spread
-from nbloader.sources.keys.split_names import TEST, TRAIN, split_of_folder
 from nbloader.sources.keys.splits import (
-    split_folders,
-    splits_of_label_files,
     with_shard_splits,
-    with_splits_of_names,
 )
-from nbloader.sources.model.labels import Classes, NoLabels
-from nbloader.sources.model.notes import some_of
-from nbloader.sources.model.reading import Annotations, Holds, Reading, ReadOptions
+from nbloader.sources.model.labels import NoLabels
+from nbloader.sources.model.reading import ReadOptions
 from nbloader.sources.model.samples import Samples
+from nbloader.sources.one_reading import SourceContents, contents_of
 from nbloader.sources.readers.box_corners import with_settled_box_format
+from nbloader.sources.rivals import read_files
 from nbloader.sources.shard_source import ShardSource
 from nbloader.sources.shards.beside import ArchiveAndNeighbours
 from nbloader.sources.shards.opening import PACKED_MARKS, open_listed, open_named, shard_contents
 from nbloader.sources.shards.written import written_samples
-from nbloader.sources.split_lists import lists_of_splits
 from nbloader.sources.survey import label_readings, without_arrays_of_labels
 from nbloader.storage.listing import Listing
 from nbloader.storage.opening import normalize_source, open_folder
 
-#: Pictures in formats that only a `decoder` can read, as against the documents that lie in any data set.
-_UNREAD_SUFFIXES = (".dcm", ".jp2", ".jxl", ".exr", ".tga", ".dng", ".cr2", ".nef", ".arw", ".nii", ".fits")
 _NEEDS_DECODER = re.compile(r"\.(dcm|dicom|nii|nii\.gz|mha|nrrd|fits|exr|jp2|h5|npz|dng)$", re.IGNORECASE)
-_NEARLY_ALL = 0.9
-_MOST_REFUSALS_IN_TURN = 2
 _LABEL_FILE = re.compile(r"\.(csv|tsv|lst|manifest|jsonl?|ya?ml|parquet)$", re.IGNORECASE)
-
-
-@dataclass(frozen=True, eq=False)
-class SourceContents:
-    """All that a source holds, before any option chooses among its samples.
-
-    Attributes:
-        samples: The samples of every split.
-        keys: Every key of the source, even of the files that the labels left out.
-        found: The options that were chosen without being given.
-        label_files: The names of the label files.
-    """
-
-    samples: Samples
-    keys: Sequence[str]
-    found: Keywords = field(default_factory=dict)
-    label_files: Sequence[str] = ()
-
-    def with_notes(self, notes: Sequence[Note]) -> "SourceContents":
-        return replace(self, samples=self.samples.with_notes(notes))
 
 
 def open_source(source: str, spec: LoaderSpec) -> OpenedSource:
@@ -105,8 +72,8 @@ def _read_opened(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
     else:
         files, about_copy = _files_of(opened, spec), list[Note]()
         if not (spec.asks_for_folders or spec.include):
-            files, about_copy = without_nested_copy(files)
-        contents = _read_files(files, spec).with_notes(about_copy)
+            files, about_copy = without_copies(files)
+        contents = read_files(files, spec).with_notes(about_copy)
         if isinstance(opened.store, ArchiveAndNeighbours):
             contents = replace(contents, samples=replace(contents.samples, store=opened.store.archive))
     contents = replace(contents, samples=with_settled_box_format(contents.samples))
@@ -117,7 +84,7 @@ def label_packed(samples: Samples, beside: Listing, spec: LoaderSpec) -> SourceC
     """Joins `labels` to samples that are no plain files of one source. `beside` lists the other files."""
     files = _packed_files(samples, beside)
     parts = read_annotations(ListedSource(files, spec), spec.labels, ReadOptions.of(spec))
-    return _contents(join(Images(files, samples), parts, spec), samples.keys, parts)
+    return contents_of(join(Images(files, samples), parts, spec), samples.keys, parts)
 
 
 def _packed_files(samples: Samples, beside: Listing) -> Files:
@@ -148,188 +115,6 @@ def _read_shards(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
     return replace(contents, samples=samples, found={**source.found, **contents.found})
 
 
-def _read_files(files: Files, spec: LoaderSpec) -> SourceContents:
-    whole = ListedSource(files, spec)
-    try:
-        detection = detect(whole)
-        contents = _read_detected(whole, detection)
-        if _label_the_one_full_folder(whole, contents.samples, detection.passed_over):
-            return _read_detected(whole, one_of(whole, detection.passed_over))
-    except SeveralReadings as error:
-        if (agreed := _read_if_agreed(whole, error.rivals)) is None:
-            raise
-        return agreed
-    if detection.are_folders_doubtful:
-        _require_no_other_labels(whole, contents.samples, holding(detection.passed_over, Holds.LABELS))
-    return contents
-
-
-def _label_the_one_full_folder(source: ListedSource, by_folder: Samples, readings: Sequence[Reading]) -> bool:
-    """Tells whether one folder has nearly all the images, and a reading is about that folder alone.
-
-    The other folders then hold a few pictures of some other kind, and are no classes beside it.
-    """
-    if not readings or not isinstance(by_folder.labels, Classes):
-        return False
-    counts = by_folder.labels.counts()
-    if counts.max() < _NEARLY_ALL * counts.sum():
-        return False
-    is_in_others = by_folder.labels.values != counts.argmax()
-    others = set(by_folder.keys.take(np.flatnonzero(is_in_others)))
-    return any(
-        shares_many_keys(by_folder, samples) and others.isdisjoint(samples.keys)
-        for _, samples in _each_reading(source, readings)
-    )
-
-
-def _require_no_other_labels(source: ListedSource, by_folder: Samples, tables: Sequence[Reading]) -> None:
-    """Refuses top folders as classes where files label the same images, and none as the folders do."""
-    choices = []
-    for options, samples in _each_reading(source, tables):
-        if not shares_many_keys(by_folder, samples):
-            continue
-        if not groups_alike(by_folder, samples):
-            choices.append(options)
-        # A table often has a column that repeats the folder of each patient or video, beside the label.
-        elif "label_column" not in options or not only_count(by_folder.labels.classes):
-            return
-    if choices:
-        typed = choices[0]["labels"]
-        raise SourceError(
-            f"The folders {some_of(by_folder.labels.classes, 4)} in {source.files.store.root} may be "
-            f"classes, but {typed if isinstance(typed, str) else typed[0]} labels their images otherwise.",
-            code="folders-or-labels",
-            choices=[*choices, {"labels": "folders"}],
-        )
-
-
-def _each_reading(source: ListedSource, readings: Sequence[Reading]) -> Iterator[tuple[Keywords, Samples]]:
-    """Yields the samples of each label file. One that is refused is read by each choice, such as a column."""
-    for reading in readings[:MOST_NAMED]:
-        yield from _read_by_each_choice(source, reading.options, _MOST_REFUSALS_IN_TURN)
-
-
-def _read_by_each_choice(
-    source: ListedSource, options: Keywords, refusals_left: int
-) -> Iterator[tuple[Keywords, Samples]]:
-    try:
-        yield options, _read_detected(source, Detection(options)).samples
-    except SourceError as error:
-        for choice in error.choices:
-            if refusals_left and "labels" not in choice:
-                yield from _read_by_each_choice(source, {**options, **choice}, refusals_left - 1)
-
-
-def _read_if_agreed(source: ListedSource, rivals: Sequence[Keywords]) -> SourceContents | None:
-    """Reads the source in each way. Where one says all that the others do, there is nothing to choose."""
-    try:
-        readings = [_read_detected(source, Detection(options)) for options in rivals]
-    except SourceError:
-        return None
-    position = fullest([each.samples for each in readings])
-    if position is None:
-        return None
-    others = [options for at, options in enumerate(rivals) if at != position]
-    note = Note(
-        "The source's other label files or masks say the same.", code="other-readings", choices=others
-    )
-    return readings[position].with_notes([note])
-
-
-def _read_detected(whole: ListedSource, detection: Detection) -> SourceContents:
-    files, spec = whole.files, whole.spec
-    if len(detection.set_apart):
-        files = replace(files, images=np.setdiff1d(files.images, detection.set_apart))
-    found = spec.replace(**detection.options)
-    companion_files = set_apart(whole.with_files(files, found))
-    source = whole.with_files(companion_files.files, found)
-    try:
-        contents, parts = _labelled(source)
-    except SourceError as error:
-        raise _with_way_out(error, detection) from None
-    if "labels" in detection.options:
-        _require_most_labelled(source, contents.samples, detection)
-    elif "masks" in detection.options:
-        _require_most_masked(companion_files, detection)
-    samples = companion_files.attach(contents.samples)
-    if spec.split != "all":
-        samples = with_splits_of_names(samples)
-    read = [row for part in parts for row in part.read]
-    samples = samples.with_notes([*detection.notes, *_ignored_files_notes(whole.files, read, spec)])
-    return replace(contents, samples=samples, found={**detection.options, **contents.found})
-
-
-def _labelled(source: ListedSource) -> tuple[SourceContents, list[Annotations]]:
-    """Returns the samples, and the annotations that were read for them."""
-    files, spec = source.files, source.spec
-    parts = []
-    if not names_no_file(spec.labels):
-        parts = read_annotations(source, spec.labels, ReadOptions.of(spec))
-    elif spec.key_column or spec.label_column:
-        raise needs_table()
-    elif spec.label_separator:
-        raise OptionError("label_separator splits the labels of a table or function. Name that in labels=.")
-    lists = lists_of_splits(source, parts)  # Whatever the labels are, held-out images must not train.
-    if parts:
-        return _contents(join(Images(files), parts, spec, lists), files.listing.keys, parts), [*parts, *lists]
-    found = {}
-    if lists and spec.labels_text == "auto" and all(each.splits is None for each in lists):
-        names = [each.name for each in lists]
-        if TRAIN in splits_of_label_files(names) and all(map(_has_only_ids, lists)):
-            found["labels"] = names  # Lists with no labels give the same samples when they are named.
-    return SourceContents(by_folders(files, spec, lists), files.listing.keys, found), lists
-
-
-def _has_only_ids(listed: Annotations) -> bool:
-    return listed.columns is not None and len(listed.columns) < 2
-
-
-def _contents(samples: Samples, keys: Sequence[str], parts: Sequence[Annotations]) -> SourceContents:
-    found = {name: value for part in parts for name, value in part.found.items()}
-    return SourceContents(samples, keys, found, [part.name for part in parts if part.name])
-
-
-def _with_way_out(error: SourceError, detection: Detection) -> SourceError:
-    """Nobody asked for the labels that were found, so an error in them must not stand in the way."""
-    error.choices += [dict(each.options) for each in detection.passed_over[:4]]
-    is_about_splits = {"split": "all"} in error.choices  # The splits are read under any labels.
-    has_way_out = is_about_splits or any("labels" in choice for choice in error.choices)
-    if "labels" in detection.options and not has_way_out:
-        error.choices.append({"labels": "none"})
-    return error
-
-
-def _require_most_labelled(source: ListedSource, samples: Samples, detection: Detection) -> None:
-    """Refuses a file that names only a few of the images, as a list of damaged ones does."""
-    files = source.files
-    rows = files.wanted(files.images, source.spec.replace(split=None))
-    splits = files.by_folder(rows, split_folders(files.folders_holding(files.images)).number_of)
-    count = int(np.count_nonzero(splits != TEST))
-    lacks_training = samples.splits is None or (TRAIN in splits and TRAIN not in samples.splits)
-    if 4 * len(samples) < count and lacks_training:
-        raise SourceError(
-            f"{detection.options['labels']} looks like labels, but names only {len(samples):,} of "
-            f"{counted(count, 'image')} in {files.store.root}.",
-            code="few-labelled",
-            choices=[detection.options, {"labels": "none"}],
-        )
-
-
-def _require_most_masked(found: SetApart, detection: Detection) -> None:
-    """Refuses masks for only a few of the images, as the defects of a set for finding anomalies have."""
-    lacking = [
-        key for key in found.unpaired.get("masks", ()) if split_of_folder(key.rpartition("/")[0]) != TEST
-    ]
-    if len(lacking) > len(found.files.images):
-        without_masks = {"labels": "folders", "exclude": globs_of([detection.options])}
-        raise SourceError(
-            f"{found.files.store.root} holds masks, but only for {len(found.files.images):,} images. "
-            f"{len(lacking):,} have none, such as {lacking[0]}.",
-            code="few-labelled",
-            choices=[detection.options, without_masks, without_masks | {"labels": "none"}],
-        )
-
-
 def _files_of(opened: OpenedSource, spec: LoaderSpec) -> Files:
     """Sorts the files. With a `decoder`, all those that `include` matches are images."""
     files = without_arrays_of_labels(Files.of(opened.store, opened.listing))
@@ -356,25 +141,6 @@ def _files_of(opened: OpenedSource, spec: LoaderSpec) -> Files:
             raise SourceError(f'{text} For those, give decoder= and include="*{suffix}".', code="no-images")
     files.require_images()
     return files
-
-
-def _ignored_files_notes(files: Files, read: Sequence[int], spec: LoaderSpec) -> list[Note]:
-    is_ignored = np.ones(len(files.listing), bool)
-    is_ignored[files.images] = is_ignored[np.array(read, np.int64)] = False
-    keys = files.keys(np.flatnonzero(is_ignored))
-    if not len(keys):
-        return []
-    notes = [Note("Ignored {count}.", keys, code="ignored", count=len(keys), noun="hidden or non-image file")]
-    others = files.others[is_ignored[files.others]]
-    unread = others[np.array([key.lower().endswith(_UNREAD_SUFFIXES) for key in files.keys(others)], bool)]
-    if len(keys := files.keys(files.wanted(unread, spec))):
-        suffixes = Counter(posixpath.splitext(key)[1].lower() for key in keys)
-        text = (
-            f"nbloader cannot decode {counted(len(keys), 'picture')} among them, ending in "
-            f"{some_of(suffixes)}. To load those, give decoder= and include=."
-        )
-        notes.append(Note(text, keys, warning=True, code="needs-decoder"))
-    return notes
 
 
 def _saved_listing_note(listing: Listing) -> list[Note]:

@@ -27,7 +27,8 @@ from nbloader.sources.model.joined import (
 from nbloader.sources.model.labels import BACKGROUND, Labels, NoLabels, Tags, concat, with_named_numbers
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.samples import Samples
-from nbloader.sources.one_source import SourceContents, label_packed, open_source, read_source
+from nbloader.sources.one_reading import SourceContents
+from nbloader.sources.one_source import label_packed, open_source, read_source
 from nbloader.sources.readers.box_corners import with_settled_box_format
 from nbloader.storage.listing import Listing, PackedStrings
 

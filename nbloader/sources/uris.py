@@ -22,7 +22,8 @@ from nbloader.sources.model.labels import Classes, Labels, NoLabels
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.reading import ReadOptions
 from nbloader.sources.model.samples import Samples
-from nbloader.sources.one_source import SourceContents, label_packed
+from nbloader.sources.one_reading import SourceContents
+from nbloader.sources.one_source import label_packed
 from nbloader.sources.readers import in_memory
 from nbloader.storage.listing import Listing, PackedStrings
 from nbloader.storage.locations import scheme_of

@@ -7,13 +7,14 @@ import pandas
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import nbloader
 from nbloader.errors import SourceError
 from nbloader.storage.cache import listings
-from tests.sources.made_up import contents, masks, photos, written
+from tests.sources.made_up import contents, masks, photos, stripes, voc, written
 from tests.sources.sources import find, named, note, only, refusal, warnings_of, write
-from tests.support.images import textured, write_files
+from tests.support.images import encoded, textured, write_files
 
 
 def keys_by_split(source, **options):
@@ -313,3 +314,35 @@ def test_a_numbered_folder_that_is_loaded_alone_is_unlabelled_with_a_note(traine
     index = only(f"{root}/7", like=like)
     assert index.labels.values.tolist() == [-1]
     assert note(index, "has the class '7'").code == "own-folder"
+
+
+UNDIVIDED = {
+    "boxes": ({f"annotations/{name}.xml": voc() for name in "abc"}, [("cat", 10, 10, 30, 30)]),
+    "boxes beside each copy": (
+        {
+            f"{stem}.xml": voc()
+            for stem in ("images/a", "images/b", "images/c", "train/a", "train/b", "val/c")
+        },
+        [("cat", 10, 10, 30, 30)],
+    ),
+    "names": ({"x.csv": "file,label\na.jpg,cat\nb.jpg,cat\nc.jpg,cat\n"}, "cat"),
+    "paths": ({"x.csv": "file,label\nimages/a.jpg,cat\nimages/b.jpg,cat\nimages/c.jpg,cat\n"}, "cat"),
+}
+
+
+@pytest.mark.parametrize("case", UNDIVIDED)
+def test_images_that_were_copied_into_splits_are_divided_as_their_copies_are(tmp_path, case):
+    files, label = UNDIVIDED[case]
+    images = photos("images/a.jpg images/b.jpg images/c.jpg train/a.jpg train/b.jpg val/c.jpg")
+    root = written(tmp_path, images | files)
+    expected = {"train": {"train/a.jpg": label, "train/b.jpg": label}, "val": {"val/c.jpg": label}}
+    assert contents(root) == contents(root, **find(root)["train"].found) == expected
+    assert warnings_of(find(root)["train"]) == []
+
+
+def test_uncompressed_masks_of_the_images_size_are_no_copies(tmp_path):
+    mask = encoded(Image.fromarray(stripes(0, 255)).convert("RGB"), "BMP")
+    files = photos("train/a.bmp val/b.bmp") | {"roads/a.bmp": mask, "roads/b.bmp": mask}
+    assert len(mask) == len(files["train/a.bmp"])
+    expected = {"train": {"train/a.bmp": "roads/a.bmp"}, "val": {"val/b.bmp": "roads/b.bmp"}}
+    assert contents(written(tmp_path, files), masks="roads") == expected

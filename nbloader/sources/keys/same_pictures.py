@@ -13,6 +13,7 @@ import numpy as np
 
 from nbloader.decode.image import EncodedImage
 from nbloader.errors import DecodeError
+from nbloader.sources.keys.copies import are_copies
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.namesakes import (
     is_named_as_drawings,
@@ -124,21 +125,14 @@ def _show_the_same(files: Files, rows: dict[str, int], others: dict[str, int]) -
     shared = sorted(rows.keys() & others.keys())
     names = [shared[at] for at in spread(len(shared), _COMPARED)]
     firsts, seconds = [rows[name] for name in names], [others[name] for name in names]
-    if np.array_equal(files.listing.sizes[firsts], files.listing.sizes[seconds]) and _are_copies(
-        files, firsts[0], seconds[0]
-    ):
-        return False
+    are_of_one_size = np.array_equal(files.listing.sizes[firsts], files.listing.sizes[seconds])
+    if are_of_one_size and are_copies(files, firsts[0], seconds[0]):
+        return False  # Copies are no versions, and the check reports them.
     first_edges, second_edges = _edges(files, firsts), _edges(files, seconds)
     if min(len(first_edges), len(second_edges)) < _COMPARED:
         return False
     likeness = np.array(first_edges) @ np.array(second_edges).T
     return bool(np.count_nonzero(likeness.argmax(axis=1) == np.arange(_COMPARED)) >= _COMPARED - 1)
-
-
-def _are_copies(files: Files, row: int, other: int) -> bool:
-    """Tells whether two files have the same bytes. Those are no versions, and the check reports them."""
-    refs = [files.listing.ref(row), files.listing.ref(other)]
-    return len({data for _, data in read_sample(files.store, refs)}) == 1
 
 
 def _edges(files: Files, rows: Sequence[int]) -> list[np.ndarray]:

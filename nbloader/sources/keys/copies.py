@@ -1,0 +1,113 @@
+"""Leaves out a second copy of a data set that lies within the source."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from nbloader.errors import Note
+from nbloader.sources.keys.files import Files
+from nbloader.sources.keys.namesakes import is_named_as_masks
+from nbloader.sources.keys.probing import read_sample, spread
+from nbloader.sources.keys.split_names import NO_SPLIT, loose_splits
+from nbloader.sources.keys.splits import split_folders, steps_of
+from nbloader.sources.model.notes import left_out
+
+_FOLDERS_TRIED = 16
+_TWINS_COMPARED = 4
+
+
+def without_copies(files: Files) -> tuple[Files, list[Note]]:
+    """Returns the files with each image once, and notes on those that are left out."""
+    files, about_nested = _without_nested_copy(files)
+    files, about_undivided = _without_undivided_copy(files)
+    return files, about_nested + about_undivided
+
+
+def _without_nested_copy(files: Files) -> tuple[Files, list[Note]]:
+    """Leaves out a folder whose images all lie beside it too, as unpacking twice leaves pets/train/."""
+    for above, inner in _candidates(files.folders_holding(files.images)):
+        is_inside = files.lie_in(files.images, inner)
+        copies, rest = files.images[is_inside], files.images[~is_inside]
+        if _sizes_by_key(files, copies, inner) == _sizes_by_key(files, rest, above):
+            notes = left_out(
+                "image", f"in {inner}, a copy of what lies beside it", files.keys(copies), code="copy"
+            )
+            others = files.others[~files.lie_in(files.others, inner)]
+            return replace(files, images=rest, others=others), notes
+    return files, []
+
+
+def _candidates(folders: list[str]) -> list[tuple[str, str]]:
+    """Returns each folder, after its parent, where some path is there both with and without it."""
+    known, found = set(folders), {}
+    for position in spread(len(folders), _FOLDERS_TRIED):
+        for above, name in steps_of(folders[position])[:-1]:
+            inner = f"{above}{name}/"
+            # Images that are in test/ too are a leak, which the check reports.
+            if above + folders[position].removeprefix(inner) in known and not loose_splits(name):
+                found[inner] = above
+    return [(above, inner) for inner, above in found.items()]
+
+
+def _sizes_by_key(files: Files, rows: np.ndarray, top: str) -> dict[str, int]:
+    rows = rows[files.lie_in(rows, top)]
+    keys = [key.removeprefix(top) for key in files.keys(rows)]
+    return dict(zip(keys, files.listing.sizes[rows].tolist(), strict=True))
+
+
+def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
+    """Leaves out the images that a script has copied into train/ and val/, where they still lie undivided.
+
+    Labels would fit those just as well, and the held-out images would then train.
+    """
+    splits = split_folders(files.folders_holding(files.images))
+    if not splits.has_pair:
+        return files, []
+    is_divided = files.by_folder(files.images, splits.number_of) != NO_SPLIT
+    divided, undivided = files.images[is_divided], files.images[~is_divided]
+    if 4 * len(undivided) < len(divided):
+        return files, []
+    undivided = undivided[files.by_folder(undivided, is_named_as_masks) == 0]  # The user may name those.
+    twins = _twins(files, undivided, divided)
+    copies = np.array(list(twins), np.int64)
+    # A few copies that try out a model say nothing of how the rest are divided.
+    in_their_folders = np.isin(files.folder_of[undivided], files.folder_of[copies])
+    if 2 * len(copies) <= np.count_nonzero(in_their_folders) or not _have_same_bytes(files, twins):
+        return files, []
+
+    paths = {posixpath.splitext(key)[0] for key in files.keys(copies)}
+    is_own = [posixpath.splitext(key)[0] in paths for key in files.keys(files.others)]
+    own_files = files.others[np.array(is_own, bool)]
+    is_divided = files.by_folder(files.others, splits.number_of) != NO_SPLIT
+    own_files = np.array(list(_twins(files, own_files, files.others[is_divided])), np.int64)
+    images, others = np.setdiff1d(files.images, copies), np.setdiff1d(files.others, own_files)
+    notes = left_out("image", "whose copy is in a split", files.keys(copies), warning=False, code="copy")
+    return replace(files, images=images, others=others), notes
+
+
+def _twins(files: Files, rows: np.ndarray, others: np.ndarray) -> dict[int, int]:
+    """Returns, for each of the rows that has one, the row among the others with the same name and size."""
+    sizes = files.listing.sizes
+
+    def marks(some: np.ndarray) -> Iterator[tuple[str, int]]:
+        return zip(map(posixpath.basename, files.keys(some)), sizes[some].tolist(), strict=True)
+
+    others = others[np.isin(sizes[others], sizes[rows])]
+    by_mark = dict(zip(marks(others), others.tolist(), strict=True))
+    marked = zip(rows.tolist(), marks(rows), strict=True)
+    return {row: by_mark[mark] for row, mark in marked if mark in by_mark}
+
+
+def _have_same_bytes(files: Files, twins: dict[int, int]) -> bool:
+    """Compares a few, since a mask has the name and the size of its image where neither is compressed."""
+    pairs = list(twins.items())
+    return all(are_copies(files, *pairs[position]) for position in spread(len(pairs), _TWINS_COMPARED))
+
+
+def are_copies(files: Files, row: int, other: int) -> bool:
+    """Tells whether two files have the same bytes."""
+    refs = [files.listing.ref(row), files.listing.ref(other)]
+    contents = [data for _, data in read_sample(files.store, refs)]
+    return len(contents) == 2 and contents[0] == contents[1]
