@@ -164,6 +164,8 @@ def _give_way(files: Files, layout: ClassLayout, masks: list[Reading], labels: l
     """Tells whether the folders are no classes, so that the masks or the label files are to be used."""
     if holding(labels, Holds.MASKS):  # A manifest says that some folder holds masks.
         return True
+    if _have_splits_and_labels(files, layout, holding(labels, Holds.BOXES)):
+        return True
     for boxes in holding(labels, Holds.BOXES):
         if (
             only_count(layout.classes)
@@ -251,6 +253,21 @@ def _are_data_sets(files: Files, layout: ClassLayout, reading: Reading) -> bool:
         ):
             return False
     return True
+
+
+def _have_splits_and_labels(files: Files, layout: ClassLayout, readings: Sequence[Reading]) -> bool:
+    """Tells whether each class folder is a whole export, with splits and with boxes, as coco/ and yolo/ are.
+
+    A file beside each image does not show that, since cat/train/ may have one too.
+    """
+    tops = {f"{layout.bases[folder]}{name}/" for folder, name in layout.names.items()}
+    above_splits = {top.above for top in split_folders(list(layout.names)).tops}
+    with_boxes = []
+    for reading in readings:
+        folders = files.folders_holding(reading.rows)
+        if len(reading.rows) == len(folders) or layout.names.keys().isdisjoint(folders):
+            with_boxes += folders
+    return tops <= above_splits and all(any(each.startswith(top) for each in with_boxes) for top in tops)
 
 
 def _are_batches(files: Files, layout: ClassLayout, reading: Reading) -> bool:

@@ -104,7 +104,7 @@ def join(
     entries = table.keep(entries, table.rows[entries] != NO_FILE, "without a file", notes)
     layout, splits = _entry_splits(images, table, entries, listed, spec)
     if splits is not None:
-        why = "outside the splits" if table.splits is None else "with an empty split"
+        why = "outside the splits" if table.splits is None else "whose split is empty or unknown"
         entries, splits = table.keep(entries, splits != NO_SPLIT, why, notes), splits[splits != NO_SPLIT]
     if not len(entries):
         raise SourceError(f"The split is empty in {table.place(0)} and in all other rows.", code="no-samples")

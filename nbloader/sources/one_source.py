@@ -17,6 +17,7 @@ from nbloader.sources.choosing import one_of
 from nbloader.sources.follow_ups import complete_choices
 from nbloader.sources.join import Images, join
 from nbloader.sources.keys.copies import without_copies
+from nbloader.sources.keys.divisions import with_one_division
 from nbloader.sources.keys.files import Files, OpenedSource, glob_matcher
 from nbloader.sources.keys.listing import ListedSource, names_no_file
 from nbloader.sources.keys.probing import spread
@@ -73,7 +74,8 @@ def _read_opened(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
         files, about_copy = _files_of(opened, spec), list[Note]()
         if not (spec.asks_for_folders or spec.include):
             files, about_copy = without_copies(files)
-        contents = read_files(files, spec).with_notes(about_copy)
+        files, about_division = with_one_division(files, spec)
+        contents = read_files(files, spec).with_notes([*about_copy, *about_division])
         if isinstance(opened.store, ArchiveAndNeighbours):
             contents = replace(contents, samples=replace(contents.samples, store=opened.store.archive))
     contents = replace(contents, samples=with_settled_box_format(contents.samples))

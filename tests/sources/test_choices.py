@@ -156,3 +156,8 @@ def test_no_completed_choice_does_without_the_table_whose_column_it_names(tmp_pa
     root = written(tmp_path, photos("a.jpg b.jpg") | {"x.csv": "file,size,ratio\na.jpg,S,5%\nb.jpg,M,7%\n"})
     for choice in refusal(root).choices:
         assert len(only(root, **choice)) == 2
+
+
+def test_a_folder_of_masks_for_each_class_gives_a_choice_of_each(tmp_path):
+    root = written(tmp_path, photos("images/a.jpg") | masks("masks/car/a.png masks/road/a.png"))
+    assert refusal(root).choices[:2] == [{"masks": "masks/car"}, {"masks": "masks/road"}]

@@ -5,7 +5,7 @@ An ordinary source costs no pass over its keys: only its folders and a few neigh
 
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -50,7 +50,9 @@ def mask_readings(source: ListedSource) -> list[Reading]:
     """Returns a reading for each set of files that seem to be the other images' masks."""
     readings: list[Reading] = []
     refusals = []
-    for name, is_sure in _candidates(source.files):
+    candidates = deque(_candidates(source.files))
+    while candidates:
+        name, is_sure = candidates.popleft()
         if is_named_as_drawings(name) or _PREDICTIONS.search(name):
             continue
         typed = source.unmistakable(name)
@@ -59,6 +61,8 @@ def mask_readings(source: ListedSource) -> list[Reading]:
         except SourceError as error:
             if error.code == "two-images-for-a-file" and is_sure:
                 refusals.append(_with_second_images(error, typed))
+            if error.code == "two-files-for-an-image":  # as with masks/road/ and masks/car/
+                candidates.extend((each, is_sure) for each in _in_each_subfolder(source.files, name))
             continue
         is_new = not any(np.isin(pairing.named.rows, each.rows).all() for each in readings)
         if is_new and _are_masks(source.files, pairing, is_sure):
@@ -257,6 +261,19 @@ def _typed_for(files: Files, names: Sequence[str]) -> Iterator[str]:
     for pattern, count in patterns.most_common(_MOST_FOLDERS):
         if count > patterns.total() / 10:
             yield f"{folder}/{pattern}"
+
+
+def _in_each_subfolder(files: Files, typed: str) -> list[str]:
+    """Returns a value of `masks` for each folder within the one that `typed` names, with its pattern."""
+    folder, slash, pattern = typed.partition("/")
+    if "/" in pattern or (pattern and "*" not in pattern):
+        return []
+    inner = set()
+    for path in files.folders_holding(files.images_below([folder])):
+        names = path.split("/")
+        inner.add(names[names.index(folder) + 1])
+    names = sorted(name for name in inner if name and not is_plain_split(name))
+    return [f"{folder}/{name}{slash}{pattern}" for name in names[:_MOST_FOLDERS]]
 
 
 def _some_neighbours(rows: np.ndarray) -> list[int]:

@@ -120,6 +120,9 @@ def _varying_parts(files: Files, stems: Mapping[int, str]) -> dict[int, str]:
         by_folder[files.folder_of[row]][row] = _NUMBER_OR_WORD.findall(stem.lower())
     varying = {}
     for parts_by_row in by_folder.values():
+        if len(parts_by_row) > 1 and len({tuple(parts[-1:]) for parts in parts_by_row.values()}) == 1:
+            for parts in parts_by_row.values():  # The last may be a number too, as in case_1_0000.
+                del parts[-1:]
         in_all = set.intersection(*map(set, parts_by_row.values()))
         for row, parts in parts_by_row.items():
             if own := [part for part in parts if part.isdecimal() or part not in in_all]:

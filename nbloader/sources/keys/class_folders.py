@@ -32,7 +32,7 @@ _WHOLE_SOURCE = SplitFolder("", "", TRAIN)
 _STORAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "jpg", "jpeg", "png", "photos"}
 _STORAGE_FOLDER = re.compile(
     r"""(jpeg)?(images?|imgs?|data|dataset)([\W_]*(part)?[\W_]*\d+)?
-    | (part|batch|chunk|disk|folder|set|shard)[\W_]*\d+
+    | (part|batch|chunk|disk|fold|folder|set|shard|split)[\W_]*\d+
     | group[\W_]*\d{3,}""",
     re.IGNORECASE | re.VERBOSE,
 )

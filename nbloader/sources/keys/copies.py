@@ -26,11 +26,11 @@ def without_copies(files: Files) -> tuple[Files, list[Note]]:
 
 
 def _without_nested_copy(files: Files) -> tuple[Files, list[Note]]:
-    """Leaves out a folder whose images all lie beside it too, as unpacking twice leaves pets/train/."""
+    """Leaves out a folder whose images all lie beside it too, as those of pets/train/ or sample/train/ do."""
     for above, inner in _candidates(files.folders_holding(files.images)):
         is_inside = files.lie_in(files.images, inner)
         copies, rest = files.images[is_inside], files.images[~is_inside]
-        if _sizes_by_key(files, copies, inner) == _sizes_by_key(files, rest, above):
+        if _sizes_by_key(files, copies, inner).items() <= _sizes_by_key(files, rest, above).items():
             notes = left_out(
                 "image", f"in {inner}, a copy of what lies beside it", files.keys(copies), code="copy"
             )
@@ -70,24 +70,24 @@ def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
     if 4 * len(undivided) < len(divided):
         return files, []
     undivided = undivided[files.by_folder(undivided, is_named_as_masks) == 0]  # The user may name those.
-    twins = _twins(files, undivided, divided)
+    twins = twins_among(files, undivided, divided)
     copies = np.array(list(twins), np.int64)
     # A few copies that try out a model say nothing of how the rest are divided.
     in_their_folders = np.isin(files.folder_of[undivided], files.folder_of[copies])
-    if 2 * len(copies) <= np.count_nonzero(in_their_folders) or not _have_same_bytes(files, twins):
+    if 2 * len(copies) <= np.count_nonzero(in_their_folders) or not have_same_bytes(files, twins):
         return files, []
 
     paths = {posixpath.splitext(key)[0] for key in files.keys(copies)}
     is_own = [posixpath.splitext(key)[0] in paths for key in files.keys(files.others)]
     own_files = files.others[np.array(is_own, bool)]
     is_divided = files.by_folder(files.others, splits.number_of) != NO_SPLIT
-    own_files = np.array(list(_twins(files, own_files, files.others[is_divided])), np.int64)
+    own_files = np.array(list(twins_among(files, own_files, files.others[is_divided])), np.int64)
     images, others = np.setdiff1d(files.images, copies), np.setdiff1d(files.others, own_files)
     notes = left_out("image", "whose copy is in a split", files.keys(copies), warning=False, code="copy")
     return replace(files, images=images, others=others), notes
 
 
-def _twins(files: Files, rows: np.ndarray, others: np.ndarray) -> dict[int, int]:
+def twins_among(files: Files, rows: np.ndarray, others: np.ndarray) -> dict[int, int]:
     """Returns, for each of the rows that has one, the row among the others with the same name and size."""
     sizes = files.listing.sizes
 
@@ -100,7 +100,7 @@ def _twins(files: Files, rows: np.ndarray, others: np.ndarray) -> dict[int, int]
     return {row: by_mark[mark] for row, mark in marked if mark in by_mark}
 
 
-def _have_same_bytes(files: Files, twins: dict[int, int]) -> bool:
+def have_same_bytes(files: Files, twins: dict[int, int]) -> bool:
     """Compares a few, since a mask has the name and the size of its image where neither is compressed."""
     pairs = list(twins.items())
     return all(are_copies(files, *pairs[position]) for position in spread(len(pairs), _TWINS_COMPARED))

@@ -11,7 +11,7 @@ import numpy as np
 from nbloader.errors import Keywords, SourceError
 from nbloader.formatting import composed
 from nbloader.sources.keys.files import Files, glob_matcher
-from nbloader.sources.keys.split_names import NO_SPLIT, split_number
+from nbloader.sources.keys.split_names import NO_SPLIT, spaced, split_number
 
 _IMAGE_WORD = re.compile(
     r"(jpe?g|png)?images?|imgs?|photos?|pictures|frames?|rgb|inputs?|orig(inals?)?|raw|sat"
@@ -39,7 +39,7 @@ def stem_of(key: str) -> str:
 def words_of(name: str) -> list[str]:
     """Returns the words in a name, in lower case. Those of gtFine, train_2 and valannot come apart."""
     words: list[str] = []
-    for word in re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()):
+    for word in re.findall(r"[^\W\d_]+", spaced(name).lower()):
         if glued := _GLUED_SPLIT.fullmatch(word):
             words += glued.groups()
         else:

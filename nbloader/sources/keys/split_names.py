@@ -26,17 +26,21 @@ _LOOSE |= {"eval": _EVALUATION, "evaluate": _EVALUATION, "evaluation": _EVALUATI
 _LOOSE |= dict.fromkeys(["trn", "entrenamiento", "treino", "treinamento", "训练集"], TRAIN)
 _LOOSE |= dict.fromkeys(["validacion", "validación", "validacao", "validação", "验证集"], VAL)
 _LOOSE |= dict.fromkeys(["tst", "prueba", "teste", "测试集"], TEST)
+_LOOSE |= {"trainingsdaten": TRAIN, "validierungsdaten": VAL, "testdaten": TEST}
+_LOOSE |= {"latih": TRAIN, "validasi": VAL, "uji": TEST}
 _FILLERS = ("image", "images", "img", "imgs", "jpg", "jpeg", "png", "set", "data", "files", "v")
 _LOOSE_FILLERS = (*_FILLERS, "dataset", "photos", "pictures", "split", "list", "dir", "folder")
-_MAY_BE_SPLIT = re.compile("train|val|test|dev|holdout|trn|tst|entren|trein|prueba|集", re.IGNORECASE)
+_MAY_BE_SPLIT = re.compile(r"(?i:train|val|test|dev|holdout|trn|tst|entren|trein|prueba|latih|uji)|sT[rs]|集")
 #: Columns of true and false, with the split that true stands for.
 _FLAGS = {f"is{word}": number for word, number in _EXACT.items()}
 _DIVISIONS = ("split", "splits", "partition", "partitions", "subset")
 _NOT_OF_A_DIVISION = re.compile(r"k?folds?|cv|labels?|class(es)?")
 _SMALL_NUMBER = re.compile(r"(-1|[0-9])(\.0)?")
+_MOST_NAMED_SPLITS = 8
 _MOST_NUMBERED_SPLITS = 4  # More numbers than that are folds.
 _TRUE = ("true", "t", "1", "1.0", "yes", "y")
 _FALSE = ("false", "f", "0", "0.0", "no", "n")
+_NNUNET_SPLIT = re.compile(r"(?<=images|labels)T[rs]\b")
 _PLAIN_WORD = re.compile("train|(?<!e)val|test", re.IGNORECASE)
 _SPLIT_WORD = re.compile("|".join(sorted(_LOOSE, key=len, reverse=True)), re.IGNORECASE)
 _GLUED = re.compile(f"({'|'.join(_LOOSE)})({'|'.join(_LOOSE_FILLERS)})")
@@ -143,7 +147,7 @@ def splits_beside_plain_name(names: Collection[str]) -> dict[str, int]:
 
 def is_plain_split(name: str) -> bool:
     """Tells whether a name says train, val or test, and nothing but words such as set or images beside it."""
-    return _is_only_a_split(name) and bool(_PLAIN_WORD.search(name))
+    return _is_only_a_split(name) and bool(_PLAIN_WORD.search(spaced(name)))
 
 
 def is_trainval(name: str) -> bool:
@@ -163,7 +167,7 @@ def _with_evaluation(numbers: dict[str, int]) -> dict[str, int]:
 
 def is_named_as_division(name: str) -> bool:
     """Tells whether a name stands for all the splits, as train_test_split does and train_split does not."""
-    words = _words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    words = _words(spaced(name))
     words = [word for word in words if word not in (*_LOOSE_FILLERS, "id", "index") or word in _DIVISIONS]
     splits = set(map(split_number, words)) - {NO_SPLIT}
     if not words or len(splits) == 1 or "trainval" in words:
@@ -184,12 +188,24 @@ def flagged_split(name: str) -> int:
     return _FLAGS.get("".join(word for word in _words(name) if word not in _FILLERS), NO_SPLIT)
 
 
+def split_of_bare_flag(name: str, cells: Collection[object]) -> int:
+    """Returns the split that a column such as `test` marks with true, if it is as rare as that split is."""
+    number = split_number(name)
+    if number == NO_SPLIT:
+        return NO_SPLIT
+    counts = Counter(str(cell).lower() for cell in cells)
+    true, false = (sum(counts[word] for word in words) for words in (_TRUE, _FALSE))
+    if not (true and false) or true + false < len(cells) or (true > false) != (number == TRAIN):
+        return NO_SPLIT
+    return number
+
+
 def is_numbered_column(name: str, cells: Iterable[object]) -> bool:
     """Tells whether a column of splits numbers them, and is no flag of 0 and 1."""
     return flagged_split(name) == NO_SPLIT and are_split_numbers(cells)
 
 
-def is_split_column(name: str, cells: Iterable[object]) -> bool:
+def is_split_column(name: str, cells: Collection[object]) -> bool:
     """Tells by its name and its first cells whether a table's column is one that gives splits."""
     if "".join(_words(name)) == "split" or flagged_split(name) != NO_SPLIT:
         return True
@@ -198,7 +214,27 @@ def is_split_column(name: str, cells: Iterable[object]) -> bool:
         return is_named_as_division(name)
     if values and all(map(_is_only_a_split, values)):
         return True
-    return len(values) <= len(SPLITS) and splits_of_siblings(values) is not None
+    return _are_mostly_splits([str(cell) for cell in cells if cell not in ("", None)])
+
+
+def _are_mostly_splits(cells: Sequence[str]) -> bool:
+    """Tells whether most cells say train or that a row is held out. Others may say extra or unlabelled."""
+    numbers = _splits_of_values(set(cells))
+    found = set(numbers.values()) - {NO_SPLIT}
+    if TRAIN not in found or len(found) < 2 or len(numbers) > _MOST_NAMED_SPLITS:
+        return False
+    return 2 * sum(numbers[cell] != NO_SPLIT for cell in cells) > len(cells)
+
+
+def _splits_of_values(values: Collection[str]) -> dict[str, int]:
+    """Returns the split of each value of a column, or NO_SPLIT. Beside train, test_unseen is test."""
+    if loose := splits_of_siblings(values):
+        return loose
+    numbers = {value: split_number(value) for value in values}
+    if TRAIN in numbers.values():
+        loose = _with_evaluation({value: parse_name(value)[0] for value in values})
+        numbers |= {value: number for value, number in loose.items() if number > TRAIN}
+    return numbers
 
 
 def splits_of_column(
@@ -206,18 +242,17 @@ def splits_of_column(
 ) -> np.ndarray | None:
     """Returns each row's split from the whole of a column for which `is_split_column` holds.
 
-    An empty cell gives NO_SPLIT. It returns None where the column turns out to hold something else, as one of
-    vehicles may start with many trains. `place` says where a row stands, for errors.
+    An empty cell gives NO_SPLIT, and so does one such as extra. It returns None where the column turns out to
+    hold something else, as one of vehicles may start with many trains. `place` says where a row stands.
     """
     plain_name, values = "".join(_words(name)), set(cells) - {""}
-    if (flagged := flagged_split(name)) != NO_SPLIT:
+    flagged = max(flagged_split(name), split_of_bare_flag(name, cells))
+    if flagged != NO_SPLIT:
         numbers = _flagged_splits(name, cells, flagged)
     elif are_split_numbers(values):
         numbers = _numbered_splits(name, cells, file_name)
     else:
-        numbers = {value: split_number(value) for value in values}
-        if NO_SPLIT in numbers.values():
-            numbers = splits_of_siblings(values) or numbers
+        numbers = _splits_of_values(values)
     unknown = {value for value, number in numbers.items() if number == NO_SPLIT}
     if unknown and plain_name == "split":
         row = next(row for row, cell in enumerate(cells) if cell in unknown)
@@ -227,7 +262,7 @@ def splits_of_column(
             code="unknown-split",
             choices=[{"split": "all"}],
         )
-    if unknown or not values:
+    if not values or (unknown and not _are_mostly_splits(list(filter(None, cells)))):
         return None
     numbers[""] = NO_SPLIT
     return np.fromiter(map(numbers.__getitem__, cells), np.int8, len(cells))
@@ -281,6 +316,12 @@ def _flagged_splits(name: str, cells: Sequence[str], flagged: int) -> dict[str, 
     return {cell: flagged if cell in true else other for cell in counts}
 
 
+def spaced(name: str) -> str:
+    """Puts a space between the words of gtFine, and spells out the splits in nnU-Net's imagesTr."""
+    name = _NNUNET_SPLIT.sub(lambda mark: "Train" if mark[0] == "Tr" else "Test", name)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+
+
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
 
@@ -289,10 +330,7 @@ def parse_name(name: str) -> tuple[int, tuple[str, ...]]:
     """Returns the one split among a name's words, as in TrainSet or seg_test, and its other words."""
     if not _MAY_BE_SPLIT.search(name):
         return NO_SPLIT, ()
-    words = [
-        glued[1] if (glued := _GLUED.fullmatch(word)) else word
-        for word in _words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    ]
+    words = [glued[1] if (glued := _GLUED.fullmatch(word)) else word for word in _words(spaced(name))]
     numbers = {_LOOSE[word] for word in words if word in _LOOSE}
     if numbers == {TRAIN, VAL}:  # as in train_val
         numbers = {TRAIN}

@@ -1,0 +1,106 @@
+"""Finds folders that divide the same images in several ways, as fold0/ and fold1/ or trainval/ do.
+
+Joining those would train on the held-out images. Where a split has one folder, nothing is compared: an image
+that is in train/ and in val/ is then a fault of the data, which the check reports.
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from nbloader.errors import Keywords, Note, SourceError
+from nbloader.options.spec import LoaderSpec
+from nbloader.sources.keys.copies import have_same_bytes, twins_among
+from nbloader.sources.keys.files import Files, all_below
+from nbloader.sources.keys.probing import spread
+from nbloader.sources.keys.split_names import TRAIN, is_trainval, parse_name
+from nbloader.sources.keys.splits import SplitFolder, SplitLayout, split_folders
+from nbloader.sources.model.notes import left_out
+
+#: More training folders than this are classes, as cat/train/ is.
+_MOST_DIVISIONS = 24
+_NAMES_COMPARED = 64
+
+_RowsByFolder = dict[SplitFolder, np.ndarray]
+_Leaks = dict[SplitFolder, SplitFolder]
+
+
+def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]]:
+    """Leaves out a needless trainval/, and refuses other training folders that hold the held-out images."""
+    layout = split_folders(files.folders_holding(files.images))
+    if spec.split == "all" or not 1 < sum(top.number == TRAIN for top in layout.tops) <= _MOST_DIVISIONS:
+        return files, []
+    rows = _rows_by_folder(files, layout, spec)
+    leaks = _leaks(files, rows)
+    if not leaks:
+        return files, []
+    if not all(is_trainval(training.name) for training in leaks.values()):
+        raise _several_divisions(files, rows, leaks)
+    needless = tuple({training.path for training in leaks.values()})
+    is_needless = files.lie_in(files.images, needless)
+    why = f"in {', '.join(sorted(needless))}, which holds the validation images too"
+    notes = left_out("image", why, files.keys(files.images[is_needless]), warning=False, code="copy")
+    others = files.others[~files.lie_in(files.others, needless)]
+    return replace(files, images=files.images[~is_needless], others=others), notes
+
+
+def _rows_by_folder(files: Files, layout: SplitLayout, spec: LoaderSpec) -> _RowsByFolder:
+    """Returns the included images of each split folder that has some."""
+    wanted = files.wanted(files.images, spec.replace(split=None))
+    rows = {top: wanted[files.lie_in(wanted, top.path)] for top in layout.tops}
+    return {top: own for top, own in rows.items() if len(own)}
+
+
+def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:
+    """Maps each held-out folder to a training folder that has its images, where its own has not."""
+    training = [top for top in rows if top.number == TRAIN]
+    held_out_rows = {top: own for top, own in rows.items() if top not in training}
+    sampled = {top: own[spread(len(own), _NAMES_COMPARED)] for top, own in held_out_rows.items()}
+    if len(training) < 2 or not sampled:
+        return {}
+    all_sampled = np.concatenate(list(sampled.values()))
+    twins_in = {top: twins_among(files, all_sampled, rows[top]) for top in training}
+    leaks = {}
+    for held_out, some in sampled.items():
+        own = _counterpart(held_out, training)
+        others = [top for top in training if top != own and _are_many_in(twins_in[top], some)]
+        if not others or _are_many_in(twins_in[own], some):
+            continue
+        twins = twins_in[others[0]]
+        if have_same_bytes(files, {row: twins[row] for row in some.tolist() if row in twins}):
+            leaks[held_out] = others[0]
+    return leaks
+
+
+def _counterpart(held_out: SplitFolder, training: list[SplitFolder]) -> SplitFolder:
+    """Returns the training folder that goes with a held-out one, as fold1/train/ does with fold1/val/."""
+
+    def likeness(top: SplitFolder) -> tuple[bool, ...]:
+        has_its_words = parse_name(top.name)[1] == parse_name(held_out.name)[1]
+        has_its_numbers = re.findall(r"\d+", top.name) == re.findall(r"\d+", held_out.name)
+        return top.above == held_out.above, has_its_words, has_its_numbers, not is_trainval(top.name)
+
+    return max(training, key=likeness)
+
+
+def _are_many_in(twins: dict[int, int], held_out: np.ndarray) -> bool:
+    return 4 * sum(row in twins for row in held_out.tolist()) > len(held_out)
+
+
+def _several_divisions(files: Files, rows: _RowsByFolder, leaks: _Leaks) -> SourceError:
+    training = [top for top in rows if top.number == TRAIN]
+    choices: list[Keywords] = []
+    for top in training:
+        own = [each for each in leaks if _counterpart(each, training) == top]
+        shared = [each for each in rows if each.number != TRAIN and each not in leaks]
+        shared = [each for each in shared if top.above.startswith(each.above)]
+        if own:
+            choices.append({"include": [all_below(each.path) for each in (top, *own, *shared)]})
+    held_out, other = next(iter(leaks.items()))
+    return SourceError(
+        f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
+        f"{other.path}.",
+        code="several-divisions",
+        choices=choices,
+    )

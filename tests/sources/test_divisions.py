@@ -1,0 +1,126 @@
+"""The same images, divided in several ways or marked in an unusual one, never train while held out."""
+
+import pytest
+
+from tests.sources.made_up import coco, contents, masks, photos, written
+from tests.sources.sources import find, only, refusal, warnings_of
+
+YOLO = "0 0.5 0.5 0.5 0.5\n"
+
+
+def names_by_split(source, **options):
+    splits = find(source, **options)
+    return {split: sorted(key.rpartition("/")[2][0] for key in splits[split].keys) for split in splits}
+
+
+def folded(pattern):
+    """The keys of three folds of three images. `pattern` has the fold, the split and the name."""
+    return [
+        pattern.format(fold=fold, split="val" if name == held_out else "train", name=name)
+        for fold, held_out in enumerate("abc")
+        for name in "abc"
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"labels": "none"}, {"include": "*.jpg"}], ids=str)
+@pytest.mark.parametrize("pattern", ["fold{fold}/{split}/{name}.jpg", "{split}_{fold}/{name}.jpg"])
+def test_folds_in_folders_are_refused_with_each_as_a_choice(tmp_path, pattern, options):
+    root = written(tmp_path, photos(folded(pattern)))
+    error = refusal(root, **options)
+    assert error.code == "several-divisions"
+    assert [names_by_split(root, **options | choice) for choice in error.choices] == [
+        {"train": ["b", "c"], "val": ["a"]},
+        {"train": ["a", "c"], "val": ["b"]},
+        {"train": ["a", "b"], "val": ["c"]},
+    ]
+    assert find(root, **error.choices[0])["train"].classes == ()
+
+
+def test_each_fold_keeps_its_boxes_and_the_test_split_of_all(tmp_path):
+    files = photos([*folded("k{fold}/{split}/images/{name}.jpg"), "test/images/t.jpg"])
+    files |= dict.fromkeys([*folded("k{fold}/{split}/labels/{name}.txt"), "test/labels/t.txt"], YOLO)
+    root = written(tmp_path, files)
+    choice = refusal(root).choices[1]
+    assert names_by_split(root, **choice) == {"train": ["a", "c"], "val": ["b"], "test": ["t"]}
+    assert contents(root, **choice)["val"] == {"k1/val/images/b.jpg": [("0", 0.25, 0.25, 0.75, 0.75)]}
+
+
+@pytest.mark.parametrize("both", ["trainval", "train_valid"])
+def test_a_folder_of_training_and_validation_together_is_left_out(tmp_path, both):
+    root = written(tmp_path, photos(f"train/a.jpg val/b.jpg test/c.jpg {both}/a.jpg {both}/b.jpg"))
+    assert names_by_split(root) == {"train": ["a"], "val": ["b"], "test": ["c"]}
+
+
+def test_a_second_training_folder_with_the_validation_images_is_refused(tmp_path):
+    root = written(tmp_path, photos("train/a.jpg val/b.jpg train2/a.jpg train2/b.jpg"))
+    assert refusal(root).choices == [{"include": ["train/*", "val/*"]}]
+
+
+def test_classes_that_number_their_images_alike_are_no_folds(tmp_path):
+    keys = [f"{name}/{split}/1.jpg" for name in ("cat", "dog") for split in ("train", "val")]
+    assert find(written(tmp_path, photos(keys)))["val"].classes == ("cat", "dog")
+
+
+def test_other_pictures_of_the_same_name_and_size_are_no_copies(tmp_path):
+    files = {key: key.encode().ljust(40) for key in folded("site{fold}/{split}/{name}.jpg")}
+    assert len(find(written(tmp_path, files), labels="none")["train"]) == 6
+
+
+def test_a_small_copy_of_the_splits_is_left_out(tmp_path):
+    root = written(tmp_path, photos("train/a.jpg train/b.jpg val/c.jpg sample/train/a.jpg sample/val/c.jpg"))
+    assert names_by_split(root) == {"train": ["a", "b"], "val": ["c"]}
+
+
+def test_exports_side_by_side_are_no_classes(tmp_path):
+    files = {}
+    for split, name in (("train", "a"), ("valid", "b")):
+        files |= photos(f"coco/{split}/{name}.jpg yolo/{split}/images/{name}.jpg")
+        files[f"coco/{split}/boxes.json"] = coco({f"{name}.jpg": [10, 10, 20, 20]})
+        files[f"yolo/{split}/labels/{name}.txt"] = YOLO
+    root = written(tmp_path, files)
+    assert refusal(root).choices[:2] == [{"labels": "boxes.json"}, {"labels": "labels"}]
+
+
+def table(tmp_path, header, cells):
+    rows = map(",".join, zip(["a.jpg", "b.jpg", "c.jpg", "d.jpg"], "xyxy", cells, strict=True))
+    return written(tmp_path, photos("a.jpg b.jpg c.jpg d.jpg") | {"x.csv": "\n".join([header, *rows])})
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "test"),
+    [
+        ("partition", "train train test_seen test_unseen", ["c", "d"]),
+        ("test", "0 0 0 1", ["d"]),
+        ("train", "True True True False", ["d"]),
+    ],
+)
+def test_a_column_holds_rows_out_in_its_own_words(tmp_path, column, cells, test):
+    splits = names_by_split(table(tmp_path, f"file,label,{column}", cells.split()))
+    assert splits == {"train": sorted(set("abcd") - set(test)), "test": test}
+
+
+def test_a_further_value_in_a_column_of_splits_is_left_out(tmp_path):
+    root = table(tmp_path, "file,label,set", ["train", "train", "val", "extra"])
+    assert names_by_split(root) == {"train": ["a", "b"], "val": ["c"]}
+    assert warnings_of(find(root)["train"]) == ["Left out 1 row whose split is empty or unknown."]
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"), [("valid", "1 1 1 0"), ("train", "0 0 0 1"), ("vehicle", "train train train bus")]
+)
+def test_a_column_that_only_has_such_a_word_gives_no_splits(tmp_path, column, cells):
+    assert len(only(table(tmp_path, f"file,label,{column}", cells.split()))) == 4
+
+
+def test_a_word_that_only_holds_train_does_not_train(tmp_path):
+    root = table(tmp_path, "file,label,split", ["train", "train", "test_seen", "not_train"])
+    assert refusal(root).code == "unknown-split"
+
+
+def test_the_layout_of_nnunet_gives_masks_and_splits(tmp_path):
+    files = photos([f"imagesT{split}/a_{n}_0000.png" for split, n in ("r0", "r1", "s2", "s3")])
+    files |= masks("labelsTr/a_0.png labelsTr/a_1.png labelsTs/a_2.png labelsTs/a_3.png")
+    assert contents(written(tmp_path, files)) == {
+        "train": {f"imagesTr/a_{n}_0000.png": f"labelsTr/a_{n}.png" for n in (0, 1)},
+        "test": {f"imagesTs/a_{n}_0000.png": f"labelsTs/a_{n}.png" for n in (2, 3)},
+    }
