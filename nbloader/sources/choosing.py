@@ -11,7 +11,7 @@ from nbloader.options.spec import LoaderSpec
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, NamedFiles
 from nbloader.sources.model.notes import some_of
-from nbloader.sources.model.reading import Holds, Reading, unreadable_labels
+from nbloader.sources.model.reading import Fit, Holds, Reading, unreadable_labels
 from nbloader.sources.survey import is_log
 
 #: Files that count as labels only where no others do: a model's output, a log, VOC's lists of a class.
@@ -65,7 +65,7 @@ def one_of(source: ListedSource, readings: Sequence[Reading]) -> Detection:
     """Returns the one main reading. Several are refused, and so are labels that no reader takes."""
     readable = [each for each in readings if each.holds > Holds.IDS]
     best = _preferred(source, readable)
-    if len(best) == 1 and is_log(source.files.listing.keys[int(best[0].rows[0])]):
+    if len(best) == 1 and _may_be_a_log(source, best[0]):
         raise SourceError(
             f"{source.files.store.root} holds {_described(source, best[0])}, unless that is only a log.",
             code="several-readings",
@@ -84,6 +84,10 @@ def one_of(source: ListedSource, readings: Sequence[Reading]) -> Detection:
             *_without_arrays(source.files),
         )
     return Detection()
+
+
+def _may_be_a_log(source: ListedSource, reading: Reading) -> bool:
+    return reading.fit < Fit.BY_HEADER and is_log(source.files.listing.keys[int(reading.rows[0])])
 
 
 def _without_arrays(files: Files) -> list[Keywords]:

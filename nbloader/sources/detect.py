@@ -32,7 +32,7 @@ from nbloader.sources.companions.discovery import (
 from nbloader.sources.keys.class_folders import ClassLayout, class_layout, holds_only_files
 from nbloader.sources.keys.false_classes import (
     are_bare_numbers,
-    are_mostly_numbers,
+    are_named_as_sources,
     beside_the_data,
     doubt_about,
     only_count,
@@ -150,7 +150,7 @@ def _beside_class_folders(
     labels = [each for each in readings if each.holds > Holds.IDS]
     if _give_way(source.files, layout, masks, labels):
         return None
-    if only_count(layout.classes) or are_mostly_numbers(layout.classes):
+    if are_named_as_sources(layout.classes):
         _refuse_a_file_for_each_image(source.files, layout, readings)
     mask_rows: np.ndarray | tuple[()] = ()
     if masks:

@@ -32,9 +32,10 @@ def complete_choices(error: SourceError, opened: OpenedSource, spec: LoaderSpec,
         if completed and len(choices) - 1 + len(completed) <= _MOST_CHOICES:
             position = choices.index(choice)
             choices[position : position + 1] = completed
-            causes.setdefault(follow_up.code, follow_up.message)
+            if follow_up.message != error.message:
+                causes.setdefault(follow_up.code, follow_up.message)
+    error.choices = choices
     if causes:
-        error.choices = choices
         error.args = (f"{error.message} Some choices settle a further doubt. {' '.join(causes.values())}",)
 
 

@@ -35,7 +35,7 @@ def read_files(files: Files, spec: LoaderSpec) -> SourceContents:
             raise
         return agreed
     if detection.are_folders_doubtful:
-        _require_no_other_labels(whole, contents.samples, holding(detection.passed_over, Holds.LABELS))
+        _require_no_other_labels(whole, contents.samples, detection.passed_over)
     return contents
 
 
@@ -57,10 +57,10 @@ def _label_the_one_full_folder(source: ListedSource, by_folder: Samples, reading
     )
 
 
-def _require_no_other_labels(source: ListedSource, by_folder: Samples, tables: Sequence[Reading]) -> None:
+def _require_no_other_labels(source: ListedSource, by_folder: Samples, readings: Sequence[Reading]) -> None:
     """Refuses top folders as classes where files label the same images, and none as the folders do."""
     choices = []
-    for options, samples in _each_reading(source, tables):
+    for options, samples in _each_reading(source, holding(readings, Holds.LABELS)):
         if not shares_many_keys(by_folder, samples):
             continue
         if not groups_alike(by_folder, samples):
@@ -70,6 +70,7 @@ def _require_no_other_labels(source: ListedSource, by_folder: Samples, tables: S
             return
     if choices:
         typed = choices[0]["labels"]
+        choices += [each.options for each in holding(readings, Holds.BOXES)]
         raise SourceError(
             f"The folders {some_of(by_folder.labels.classes, 4)} in {source.files.store.root} may be "
             f"classes, but {typed if isinstance(typed, str) else typed[0]} labels their images otherwise.",

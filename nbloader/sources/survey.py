@@ -62,10 +62,12 @@ def label_readings(source: ListedSource) -> list[Reading]:
     for family in _families(source, single_files):
         option = "masks" if family.holds == Holds.MASKS else "labels"
         options = {option: typed_for(source, family.files)}
+        fit = Fit.COULD_BE
         if family.recognition is not None:
+            fit = family.recognition.fit
             options |= family.recognition.options
             explained.update(family.recognition.also_reads)
-        readings.append(Reading(options, family.holds, family.files.rows))
+        readings.append(Reading(options, family.holds, family.files.rows, fit))
     for files in sidecars:
         if not files.files.listing.keys[int(files.rows[0])].lower().endswith(tuple(explained)):
             readings += _sidecar_readings(source, files)

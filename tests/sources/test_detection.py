@@ -878,3 +878,48 @@ def test_an_array_of_labels_among_photos_is_no_image(tmp_path, name):
 def test_arrays_whose_names_merely_hold_a_word_for_labels_stay_images(tmp_path):
     keys = ["cannon/cannon.npy", "cannon/label_1.npy", *(f"cat/{n}.npy" for n in range(30))]
     assert len(only(written(tmp_path, dict.fromkeys(keys, npy(stripes(1, 2)))))) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("image_{}.png", "mask_{}.png"), ("cell_{}.png", "cell_dots_{}.png"), ("{}.jpg", "gt{}.png")],
+)
+def test_masks_that_are_listed_apart_from_their_images_are_found(tmp_path, image, mask):
+    expected = {image.format(n): mask.format(n) for n in range(10, 40)}
+    root = written(tmp_path, photos(list(expected)) | masks(" ".join(expected.values())))
+    assert contents(root) == {None: expected}
+
+
+def test_photos_of_masks_beside_other_photos_stay_samples(tmp_path):
+    keys = [f"{name}_{n}.png" for name in ("mask", "face") for n in range(10)]
+    assert len(only(written(tmp_path, photos(keys)))) == len(keys)
+
+
+@pytest.mark.parametrize("header", ["", "center,left,right,steering,throttle,brake,speed\n"])
+def test_a_simulators_log_gives_the_steering_of_the_centre_camera(tmp_path, header):
+    frames = [[f"{camera}_2016_0{n}.jpg" for camera in ("center", "left", "right")] for n in (1, 2)]
+    rows = [
+        ", ".join([*(f"C:\\sim\\IMG\\{name}" for name in names), "0", "1", "0", "3.1E-05"])
+        for names in frames
+    ]
+    rows[1] = rows[1].replace(", 0, 1", ", -0.25, 1")
+    files = photos([f"IMG/{name}" for names in frames for name in names])
+    root = written(tmp_path, files | {"driving_log.csv": header + "\n".join(rows)})
+    assert contents(root) == {None: {"IMG/center_2016_01.jpg": [0.0], "IMG/center_2016_02.jpg": [-0.25]}}
+    left = "left" if header else "2"
+    assert list(only(root, key_column=left).keys) == ["IMG/left_2016_01.jpg", "IMG/left_2016_02.jpg"]
+
+
+def test_coco_with_slightly_other_keys_loads(tmp_path):
+    text = coco({"a.jpg": BOX}).replace("file_name", "filename").replace("annotations", "annotation")
+    assert contents(written(tmp_path, photos("a.jpg") | {"x.json": text})) == {None: {"a.jpg": CAT}}
+
+
+def test_a_class_with_a_space_or_an_underscore_is_one(tmp_path):
+    files = photos("a.jpg b.jpg c.jpg") | {"a.xml": voc("hot dog"), "b.xml": voc("hot_dog")}
+    assert only(written(tmp_path, files | {"c.xml": voc("hot_dog")})).classes[1:] == ("hot_dog",)
+
+
+def test_a_training_folder_may_have_a_word_more_than_the_held_out_one(tmp_path):
+    root = written(tmp_path, photos("en_train_filtered/a.jpg en_val/b.jpg"))
+    assert contents(root) == {"train": {"en_train_filtered/a.jpg": None}, "val": {"en_val/b.jpg": None}}

@@ -51,9 +51,12 @@ def test_a_folder_of_training_and_validation_together_is_left_out(tmp_path, both
     assert names_by_split(root) == {"train": ["a"], "val": ["b"], "test": ["c"]}
 
 
-def test_a_second_training_folder_with_the_validation_images_is_refused(tmp_path):
+def test_a_second_training_folder_with_the_validation_images_is_left_out(tmp_path):
     root = written(tmp_path, photos("train/a.jpg val/b.jpg train2/a.jpg train2/b.jpg"))
-    assert refusal(root).choices == [{"include": ["train/*", "val/*"]}]
+    assert names_by_split(root) == {"train": ["a"], "val": ["b"]}
+    assert warnings_of(find(root)["train"]) == [
+        "Left out 2 images in train2/, where held-out images lie too."
+    ]
 
 
 def test_classes_that_number_their_images_alike_are_no_folds(tmp_path):

@@ -280,7 +280,9 @@ def test_masks_that_look_nothing_like_their_photos_are_no_class(tmp_path):
     assert refusal(root).choices[0] == {"masks": "ground_th"}
 
 
-@pytest.mark.parametrize("folders", ["1476 1505", "12148-b1058 12148-b5250", "book_1 book_2"])
+@pytest.mark.parametrize(
+    "folders", ["1476 1505", "avranches-0210 rawl-b-499", "web_img real lab", "book_1 book_2"]
+)
 def test_numbered_folders_whose_images_each_have_a_text_are_refused(tmp_path, folders):
     lines = {f"{folder}/line{n}": f"of {folder} words" for folder in folders.split() for n in (1, 2)}
     files = photos([f"{line}.nrm.png" for line in lines]) | {f"{line}.gt.txt": lines[line] for line in lines}
@@ -290,7 +292,7 @@ def test_numbered_folders_whose_images_each_have_a_text_are_refused(tmp_path, fo
     assert contents(root, **error.choices[0]) == {None: {f"{line}.nrm.png": [lines[line]] for line in lines}}
 
 
-@pytest.mark.parametrize("folders", ["n01440764 n01443537", "Audi_A4_2012 Volvo_240_1993"])
+@pytest.mark.parametrize("folders", ["n01440764 n01443537", "001.Albatross 002.Auklet"])
 def test_classes_with_long_numbers_stay_beside_a_file_for_each_image(tmp_path, folders):
     stems = [f"{folder}/{folder}_{n}" for folder in folders.split() for n in (1, 2)]
     files = photos([f"{stem}.jpg" for stem in stems]) | {f"{stem}.xml": voc() for stem in stems}

@@ -5,6 +5,7 @@ An ordinary source costs no pass over its keys: only its folders and a few neigh
 
 import posixpath
 import re
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -41,6 +42,8 @@ _PAIRED_FOLDERS = (
 _PREDICTIONS = re.compile(r"(?i)predict|inference|(?<![a-z])(preds?|results?)(?![a-z])")
 _NEIGHBOURHOODS, _NEIGHBOURS = 20, 6
 _LAST_WORD = re.compile(r"(?P<start>.+)(?P<ending>[-_](?P<word>[A-Za-z]+)\.\w+)")
+_LOSSLESS = re.compile(r"(?i)\.(png|bmp|gif|tiff?|npy)$")
+_WORD_BEFORE_MORE = re.compile(r"(?<![A-Za-z])[A-Za-z]+[-_]?(?=\d|(?<=[-_])[A-Za-z])")
 _FILES_READ, _MOST_FOLDERS = 4, 6
 _TIMES_FEWER = 20
 _MOST_VALUES_OF_A_MASK = 64
@@ -192,6 +195,8 @@ def _candidates(files: Files) -> Iterator[tuple[str, bool]]:
                 yield typed, are_sure and not is_lossy
     for pattern in _patterns_among_neighbours(files):
         yield pattern, is_named_as_masks(pattern)
+    for pattern in _patterns_with_a_word(files):
+        yield pattern, False
 
 
 def _folder_families(folders: Collection[str], named_as_masks: bool) -> list[list[str]]:
@@ -317,6 +322,28 @@ def _patterns_among_neighbours(files: Files) -> list[str]:
         for pattern, count in patterns.most_common(3)
         if count > len(keys) / 10 and (count > 1 or len(keys) <= 4 or not pattern.endswith(".npy"))
     ]
+
+
+def _patterns_with_a_word(files: Files) -> list[str]:
+    """Returns patterns for masks that are listed apart from the images in their folder.
+
+    Such a name has a word for masks, as mask_1.png has, or adds one within an image's, as a_dots_1.png does.
+    """
+    keys = [files.listing.keys[row] for row in _some_neighbours(files.images)]
+    patterns = Counter[str]()
+    for key in filter(_LOSSLESS.search, keys):
+        name_start = key.rfind("/") + 1
+        for word in _WORD_BEFORE_MORE.finditer(key, name_start):
+            if is_named_as_masks(word[0]) or _is_listed(files, key[: word.start()] + key[word.end() :]):
+                before = "*" if word.start() > name_start else ""
+                patterns[f"{before}{word[0]}*{posixpath.splitext(key)[1]}"] += 1
+    return [pattern for pattern, count in patterns.most_common(2) if 0.25 < count / len(keys) < 0.75]
+
+
+def _is_listed(files: Files, key: str) -> bool:
+    keys = files.listing.keys
+    row = bisect_left(keys, key)
+    return row < len(keys) and keys[row] == key
 
 
 def _names_of_photos(key: str, beside: Sequence[str]) -> set[str]:

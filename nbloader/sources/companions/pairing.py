@@ -83,8 +83,8 @@ def _by_name(source: ListedSource, option: str, typed: str) -> Pairing:
     if not rows and path and pattern:
         # The folder's other files may be further annotations, as a_color.png is beside a_labelIds.png.
         rows = _paired(without_named(files, folder), named.files, stems, source.spec.include)
-    if not rows and not pattern:
-        rows = _paired_by_differences(images, named.files, stems, source.spec.include)
+    if not rows:
+        rows = _paired_by_differences(images, named, source.spec.include)
     if not rows:
         raise _nothing_paired(option, typed, images, path, list(folder.keys))
     return Pairing(named, rows)
@@ -101,16 +101,15 @@ def _paired(images: Files, others: Files, stems: Mapping[int, str], include: Any
     return rows
 
 
-def _paired_by_differences(
-    images: Files, others: Files, stems: Mapping[int, str], include: Any
-) -> dict[int, int]:
+def _paired_by_differences(images: Files, named: NamedFiles, include: Any) -> dict[int, int]:
     """Pairs a_img_1 with a_mask_1, and t001 with man_seg1, by what varies among each folder's names.
 
     That says less than a shared name does, so each of the files must find an image.
     """
     image_stems = _varying_parts(images, stems_at(images, images.images))
-    rows = pair_by_name(images, others, _varying_parts(others, stems), include, image_stems)
-    return rows if len(rows) == len(stems) else {}
+    stems = _varying_parts(named.files, stems_at(named.files, named.rows))
+    rows = pair_by_name(images, named.files, stems, include, image_stems)
+    return rows if len(rows) == len(named) else {}
 
 
 def _varying_parts(files: Files, stems: Mapping[int, str]) -> dict[int, str]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nbloader.errors import Keywords, Note, SourceError
+from nbloader.errors import Note, SourceError
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.keys.copies import have_same_bytes, twins_among
 from nbloader.sources.keys.files import Files, all_below
@@ -23,11 +23,11 @@ _MOST_DIVISIONS = 24
 _NAMES_COMPARED = 64
 
 _RowsByFolder = dict[SplitFolder, np.ndarray]
-_Leaks = dict[SplitFolder, SplitFolder]
+_Leaks = dict[SplitFolder, list[SplitFolder]]
 
 
 def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]]:
-    """Leaves out a needless trainval/, and refuses other training folders that hold the held-out images."""
+    """Leaves out further training folders that hold held-out images, or refuses where each has its own."""
     layout = split_folders(files.folders_holding(files.images))
     if spec.split == "all" or not 1 < sum(top.number == TRAIN for top in layout.tops) <= _MOST_DIVISIONS:
         return files, []
@@ -35,13 +35,22 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
     leaks = _leaks(files, rows)
     if not leaks:
         return files, []
-    if not all(is_trainval(training.name) for training in leaks.values()):
-        raise _several_divisions(files, rows, leaks)
-    needless = tuple({training.path for training in leaks.values()})
-    is_needless = files.lie_in(files.images, needless)
-    why = f"in {', '.join(sorted(needless))}, which holds the validation images too"
-    notes = left_out("image", why, files.keys(files.images[is_needless]), warning=False, code="copy")
-    others = files.others[~files.lie_in(files.others, needless)]
+    divisions = _divisions(rows, leaks)
+    if len(divisions) > 1:
+        held_out, other = next(iter(leaks.items()))
+        raise SourceError(
+            f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
+            f"{other[0].path}.",
+            code="several-divisions",
+            choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
+        )
+    needless = sorted({top for others in leaks.values() for top in others})
+    paths = tuple(top.path for top in needless)
+    is_needless = files.lie_in(files.images, paths)
+    why = f"in {', '.join(paths)}, where held-out images lie too"
+    is_expected = all(is_trainval(top.name) for top in needless)
+    notes = left_out("image", why, files.keys(files.images[is_needless]), not is_expected, "copy")
+    others = files.others[~files.lie_in(files.others, paths)]
     return replace(files, images=files.images[~is_needless], others=others), notes
 
 
@@ -53,7 +62,7 @@ def _rows_by_folder(files: Files, layout: SplitLayout, spec: LoaderSpec) -> _Row
 
 
 def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:
-    """Maps each held-out folder to a training folder that has its images, where its own has not."""
+    """Maps each held-out folder to the training folders that have its images, where its own has not."""
     training = [top for top in rows if top.number == TRAIN]
     held_out_rows = {top: own for top, own in rows.items() if top not in training}
     sampled = {top: own[spread(len(own), _NAMES_COMPARED)] for top, own in held_out_rows.items()}
@@ -69,7 +78,7 @@ def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:
             continue
         twins = twins_in[others[0]]
         if have_same_bytes(files, {row: twins[row] for row in some.tolist() if row in twins}):
-            leaks[held_out] = others[0]
+            leaks[held_out] = others
     return leaks
 
 
@@ -88,19 +97,14 @@ def _are_many_in(twins: dict[int, int], held_out: np.ndarray) -> bool:
     return 4 * sum(row in twins for row in held_out.tolist()) > len(held_out)
 
 
-def _several_divisions(files: Files, rows: _RowsByFolder, leaks: _Leaks) -> SourceError:
+def _divisions(rows: _RowsByFolder, leaks: _Leaks) -> list[list[SplitFolder]]:
+    """Returns each training folder with the held-out ones that go with it, such as a test/ for all folds."""
     training = [top for top in rows if top.number == TRAIN]
-    choices: list[Keywords] = []
+    never_trained = [top for top in rows if top not in training and top not in leaks]
+    divisions = []
     for top in training:
         own = [each for each in leaks if _counterpart(each, training) == top]
-        shared = [each for each in rows if each.number != TRAIN and each not in leaks]
-        shared = [each for each in shared if top.above.startswith(each.above)]
         if own:
-            choices.append({"include": [all_below(each.path) for each in (top, *own, *shared)]})
-    held_out, other = next(iter(leaks.items()))
-    return SourceError(
-        f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
-        f"{other.path}.",
-        code="several-divisions",
-        choices=choices,
-    )
+            shared = [each for each in never_trained if top.above.startswith(each.above)]
+            divisions.append([top, *own, *shared])
+    return divisions

@@ -11,11 +11,18 @@ from nbloader.decode.image import EncodedImage
 from nbloader.errors import DecodeError, Keywords, SourceError
 from nbloader.formatting import composed
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.keys.class_folders import ClassLayout, folded, is_storage_folder, name_below
+from nbloader.sources.keys.class_folders import (
+    ClassLayout,
+    folded,
+    holds_only_files,
+    is_storage_folder,
+    name_below,
+)
 from nbloader.sources.keys.files import Files, all_below
 from nbloader.sources.keys.namesakes import stem_of
 from nbloader.sources.keys.probing import read_sample, spread
 from nbloader.sources.keys.same_pictures import is_far_smaller, is_named_as_target, versions_among
+from nbloader.sources.keys.split_names import TRAIN, is_plain_split, parse_name
 from nbloader.sources.model.index import index_of
 from nbloader.sources.model.notes import some_of
 
@@ -61,7 +68,8 @@ def doubt_about(files: Files, layout: ClassLayout) -> SourceError | None:
             files, layout, [], f"{holder!r} only holds folders named as the others", {"classes": others}
         )
     if storage := list(filter(is_storage_folder, classes)):
-        return _refusal(files, layout, storage[:4], "some are named as if they only held files")
+        offered = list(dict.fromkeys([*storage, *filter(is_plain_split, classes)]))
+        return _refusal(files, layout, offered[:4], "some are named as if they only held files")
     if strays := _stray_folders(files, classes):
         return _refusal(files, layout, [], f"{some_of(strays)} seems to be none")
     if _are_starts_of_ids(files, classes):
@@ -172,15 +180,21 @@ def only_count(classes: Collection[str]) -> bool:
     return 2 * len({re.sub(r"\d.*", "", name) for name in classes}) <= len(classes)
 
 
-def are_mostly_numbers(classes: Collection[str]) -> bool:
-    """Tells whether most folders are named by long numbers, such as years or an archive's ids."""
-    return 2 * sum(map(_is_a_long_number, classes)) > len(classes)
+def are_named_as_sources(classes: Collection[str]) -> bool:
+    """Tells whether folders are named for where their images came from, and not for what those show.
+
+    Most then count or hold a year or an archive's number, or one is named for a split or for holding images.
+    """
+    if only_count(classes) or 2 * sum(map(_has_own_number, classes)) > len(classes):
+        return True
+    return any(holds_only_files(name) or parse_name(name)[0] > TRAIN for name in classes)
 
 
-def _is_a_long_number(name: str) -> bool:
-    if not re.search(r"\d{4}", name) or re.match(r"n\d{8}", name):  # WordNet's ids name classes.
+def _has_own_number(name: str) -> bool:
+    """A number that counts the classes, as in 001.Albatross or in WordNet's n01440764, is not meant."""
+    if _NUMBERED_CLASS.fullmatch(name) or re.match(r"n\d{8}", name):
         return False
-    return sum(map(str.isdigit, name)) > sum(map(str.isalpha, name))
+    return bool(re.search(r"\d{3}", name))
 
 
 def are_unknown_to_like(classes: Collection[str], spec: LoaderSpec) -> bool:

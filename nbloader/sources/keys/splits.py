@@ -108,6 +108,7 @@ def split_folders(folders: Collection[str]) -> SplitLayout:
         for name in (own & names) - splits_in[above].keys():
             if _is_held_out_alone(name, holds_folders=f"{above}{name}/" in children):
                 splits_in[above][name] = split_of_source(name)
+        splits_in[above] |= _training_beside(own & names, splits_in[above])
 
     found = {}
     for folder in folders:
@@ -123,6 +124,17 @@ def _is_held_out_alone(name: str, holds_folders: bool) -> bool:
     if split_of_source(name) <= TRAIN:
         return False
     return holds_folders or name.lower().endswith(("val", "validation"))
+
+
+def _training_beside(names: set[str], splits: dict[str, int]) -> dict[str, int]:
+    """Returns the training folder of held-out ones that have none, as en_train_filtered is for en_val."""
+    if not splits or TRAIN in splits.values():
+        return {}
+    shared_words = set.intersection(*(set(parse_name(name)[1]) for name in splits))
+    training = [name for name in names if parse_name(name)[0] == TRAIN]
+    if len(training) != 1 or not shared_words <= set(parse_name(training[0])[1]):
+        return {}
+    return {training[0]: TRAIN}
 
 
 def _splits_of_children(names: set[str], anywhere: dict[str, int]) -> dict[str, int]:

@@ -67,11 +67,13 @@ class Reading:
         options: Such as {"labels": "train.csv"} or {"masks": "masks"}.
         holds: What those files say about the images.
         rows: The rows of the listing that hold the labels or masks.
+        fit: How surely their format was recognised.
     """
 
     options: Keywords
     holds: Holds
     rows: np.ndarray
+    fit: Fit = Fit.COULD_BE
 
 
 @dataclass(frozen=True)

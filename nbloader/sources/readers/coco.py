@@ -64,7 +64,7 @@ def _holds(text: str, is_whole: bool) -> Holds:
         return Holds.UNREADABLE
     if '"caption"' in text and '"bbox"' not in text:
         return Holds.CAPTIONS
-    if is_whole and not re.search(r'"annotations"\s*:\s*\[\s*\{', text):
+    if is_whole and not re.search(r'"annotations?"\s*:\s*\[\s*\{', text):
         return Holds.IDS
     if _KEYPOINTS.search(text):
         return Holds.KEYPOINTS
@@ -219,8 +219,7 @@ class _CocoFile:
         entry_of: dict[str, int] = {}
         with expecting(self._name, "images, each with an id and a file_name, and numbers for any size"):
             for at, image in enumerate(self._whole["images"]):
-                # LVIS, which is COCO's format too, has only the URL.
-                path, id = (image.get("file_name") or image["coco_url"]).strip(), _id(image["id"])
+                path, id = _path_of(image), _id(image["id"])
                 place = f"{self._name} image {at + 1}"
                 entry = by_path.setdefault(path.replace("\\", "/").removeprefix("./"), len(found.ids))
                 if entry == len(found.ids):
@@ -237,7 +236,7 @@ class _CocoFile:
                     )
             if any(self._whole.get("annotations") or ()):
                 raise KeyError("an annotation's image_id")
-        if "annotations" not in self._whole:
+        if "annotations" not in self._whole and not self.objects:
             found.is_unlabelled = [True] * len(found.ids)
         if again:
             text = f"{self._name} lists {{count}} again under another id. The boxes are put together."
@@ -324,6 +323,12 @@ class _CocoFile:
             if each.image in self._entry_of:
                 tags[self._entry_of[each.image]].append(found.names[categories[str(each.category)]])
         return tagged(found, tags, list(dict.fromkeys(found.names.values())))
+
+
+def _path_of(image: dict[str, Any]) -> str:
+    """LVIS, which is COCO's format too, has only the URL. Some converters write filename."""
+    path = image.get("file_name") or image.get("filename") or image.get("coco_url") or image["file_name"]
+    return str(path.strip())
 
 
 def _id(written: Any) -> int | str:

@@ -409,13 +409,14 @@ def require_few_tags(tags: int, rows: int) -> None:
 
 
 def spellings(counts: Mapping[str, int], given: Sequence[str]) -> tuple[dict[str, str], list[Note]]:
-    """Returns the class of each name. Cat, cat and "cat." are one, under its commonest spelling.
+    """Returns the class of each name. Cat and "cat." are one, and so are hot_dog and "hot dog".
 
-    Single letters stay apart, as a set of characters has both A and a. So do names that `classes` lists.
+    The commonest spelling wins. Single letters stay apart, as a set of characters has both A and a. So do
+    names that `classes` lists.
     """
     by_folded = defaultdict(list)
     for name in sorted(counts, key=lambda name: (name not in given, -counts[name], name)):
-        folded = " ".join(composed(name).casefold().rstrip(".").split())
+        folded = " ".join(composed(name).casefold().rstrip(".").replace("_", " ").split())
         by_folded[folded if len(folded) > 1 else composed(name)].append(name)
     class_of = {
         name: composed(name if name in given else names[0]) for names in by_folded.values() for name in names
