@@ -30,6 +30,7 @@ class Detection:
         notes: What else the source seems to hold.
         passed_over: The readings that class folders were preferred to.
         are_folders_doubtful: Whether their names or their lack of photos leave a table as likely.
+        have_folders_given_way: Whether the label files were preferred to folders that could be classes.
     """
 
     options: Keywords = field(default_factory=dict)
@@ -37,6 +38,7 @@ class Detection:
     notes: Sequence[Note] = ()
     passed_over: Sequence[Reading] = ()
     are_folders_doubtful: bool = False
+    have_folders_given_way: bool = False
 
 
 class SeveralReadings(SourceError):

@@ -29,6 +29,7 @@ from nbloader.sources.companions.discovery import (
     refuse_unnamed_pairs,
     refuse_unpaired_masks,
 )
+from nbloader.sources.companions.pairing import is_one_name
 from nbloader.sources.keys.class_folders import ClassLayout, class_layout, holds_only_files
 from nbloader.sources.keys.false_classes import (
     are_bare_numbers,
@@ -76,13 +77,13 @@ def _detect_targets(source: ListedSource, included: Files) -> Detection:
         source = ListedSource(photos, source.spec)
     elif not source.spec.masks and (in_table := _masks_in_a_table(source, included)):
         return in_table
-    if not asks_for_files(source.spec) and (layout := _class_folders(source.files, source.spec)):
-        if beside := _beside_class_folders(source, layout, masks):
-            return beside
+    layout = None if asks_for_files(source.spec) else _class_folders(source.files, source.spec)
+    if layout and (beside := _beside_class_folders(source, layout, masks)):
+        return beside
     labels = label_readings(source)
     if masks:
         labels = [each for each in labels if not _lists_the_masks(source, each)]
-    return one_of(source, [*masks, *labels])
+    return replace(one_of(source, [*masks, *labels]), have_folders_given_way=layout is not None and not masks)
 
 
 def _masks_in_a_table(source: ListedSource, included: Files) -> Detection | None:
@@ -142,7 +143,9 @@ def _beside_class_folders(
     source: ListedSource, layout: ClassLayout, masks: list[Reading]
 ) -> Detection | None:
     """Class folders stay the labels. It returns None where masks or boxes show that they are none."""
-    if masks and (only_count(layout.classes) or _masks_mirror_the_folders(source.files, layout, masks)):
+    if masks and (only_count(layout.classes) or is_one_name(masks[0].options["masks"])):
+        return None
+    if masks and _masks_mirror_the_folders(source.files, layout, masks):
         return None
     if for_bare_split := _labels_of_bare_splits(source, layout):
         return for_bare_split
@@ -169,6 +172,7 @@ def _give_way(files: Files, layout: ClassLayout, masks: list[Reading], labels: l
     for boxes in holding(labels, Holds.BOXES):
         if (
             only_count(layout.classes)
+            or files.listing.keys[int(boxes.rows[0])].lower().endswith((".yaml", ".yml"))  # YOLO's own word
             or _are_data_sets(files, layout, boxes)
             or _are_batches(files, layout, boxes)
         ):

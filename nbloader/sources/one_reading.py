@@ -115,6 +115,8 @@ def _with_way_out(error: SourceError, detection: Detection) -> SourceError:
     has_way_out = is_about_splits or any("labels" in choice for choice in error.choices)
     if "labels" in detection.options and not has_way_out:
         error.choices.append({"labels": "none"})
+        if detection.have_folders_given_way:
+            error.choices.append({"labels": "folders"})
     return error
 
 

@@ -31,6 +31,10 @@ _DOCUMENT = re.compile(r"(?i)read.?me|licen[cs]e|changelog|citation|copyright|cr
 _LOG = re.compile(r"(?i)(\b|_)log\b")
 _RESULTS = re.compile(r"(?i)submi|predict|(\b|_)preds?(\b|_)")
 _LIKE_LABELS = re.compile(r"(?i)label|anno|truth|(\b|_)gt|metadata|instances|data\.ya?ml|manifest")
+#: A file of any other kind counts only where it, or its folder, has just such a name.
+_NAMED_AS_LABELS = re.compile(r"(?i)(^|/)([a-z]+_)?(labels?|annotations?|ground.?truth|gt)([/.]|$)")
+#: Training tools keep their programs, caches and lists of classes under those names too.
+_OF_A_TOOL = (".py", ".pyc", ".ipynb", ".md", ".cache", ".pbtxt", ".names", ".labels")
 _ARRAY_OF_LABELS = re.compile(r"(?i)([a-z]+_)?(labels?|targets|annotations|y)(_[a-z]+)?\.npy")
 _LIKE_SPLITS = re.compile(r"(?i)split|partition")
 #: Open Images marks only the files that a release changed, as in oidv6-train-annotations-bbox.csv.
@@ -146,13 +150,20 @@ def _candidates(
     by_suffix = defaultdict(list)
     for row, key in zip(source.files.others.tolist(), source.others.keys, strict=True):
         if not _DOCUMENT.match(key, key.rfind("/") + 1):
-            by_suffix[key[key.rfind(".") :].lower()].append(row)
-    if by_suffix and not suffixes:
+            by_suffix[posixpath.splitext(key)[1].lower()].append(row)
+    takes_any_ending = not suffixes
+    if by_suffix and takes_any_ending:
         suffixes = [*_TEXT_SUFFIXES, *_BINARY_SUFFIXES]
         suffixes += [suffix for reader in all_readers() for suffix in reader.SUFFIXES]
     sidecars, single_files = [], []
-    for suffix in sorted(by_suffix.keys() & set(suffixes)):
+    for suffix in sorted(by_suffix):
         files = NamedFiles(source.files, np.array(by_suffix[suffix]))
+        if suffix not in suffixes:
+            if not takes_any_ending or suffix in _OF_A_TOOL:
+                continue
+            files = files.where([bool(_NAMED_AS_LABELS.search(key)) for key in files.keys])
+        if not len(files):
+            continue
         if is_one_for_each_image(source, files):
             sidecars.append(files)
             files = _not_named_for_images(source, files)
@@ -169,7 +180,7 @@ def _name_of(key: str) -> str:
 
 def _is_named_for_image(source: ListedSource, key: str) -> bool:
     """Tells whether a file is named for an image, as a.txt, a.jpg.json, gt_a.txt and a.gt.txt are."""
-    name = _name_of(key).removesuffix(".gt")
+    name = _name_of(key).removesuffix(".gt").removesuffix(".nii")
     if source.matcher.knows(name) or source.views_of(name):
         return True
     for shorter in (re.sub(r"^[A-Za-z]+[-_]", "", name), re.sub(r"[-_][A-Za-z]+$", "", name)):
@@ -362,11 +373,11 @@ def _holds(source: ListedSource, start: LabelFile, recognition: Recognition | No
         return Holds.NOTHING
     if recognition is not None and recognition.holds != Holds.NOTHING:
         return recognition.holds
-    is_damaged = start.suffix in _TEXT_SUFFIXES and not start.text and not start.is_whole
-    if start.suffix in _BINARY_SUFFIXES or is_damaged:
+    is_no_text = not start.text and not start.is_whole
+    if start.suffix in _BINARY_SUFFIXES or is_no_text:
         is_named = _LIKE_LABELS.search(start.name) or start.suffix == ".npy"  # Other arrays are images.
         return Holds.UNREADABLE if is_named else Holds.NOTHING
-    words = set(re.findall(r"[^\s,;|\"'<>=\[\]{}()]+", start.head)[:2000])
+    words = set(re.findall(r"[^\s,:;|\"'<>=\[\]{}()]+", start.head)[:2000])
     named = [word for word in words if has_image_suffix(word) and source.matcher.knows(word)]
     named += [word for word in words if source.views_of(word)]  # as 7f2 is for 7f2_red.png and 7f2_blue.png
     return Holds.UNREADABLE if len(named) >= min(len(source.files.images), 2) else Holds.NOTHING

@@ -923,3 +923,73 @@ def test_a_class_with_a_space_or_an_underscore_is_one(tmp_path):
 def test_a_training_folder_may_have_a_word_more_than_the_held_out_one(tmp_path):
     root = written(tmp_path, photos("en_train_filtered/a.jpg en_val/b.jpg"))
     assert contents(root) == {"train": {"en_train_filtered/a.jpg": None}, "val": {"en_val/b.jpg": None}}
+
+
+@pytest.mark.parametrize("folders", ["case1 case2 case3", "alpha beta gamma"])
+def test_a_folder_for_each_sample_gives_its_mask(tmp_path, folders):
+    expected = {f"{folder}/img.png": f"{folder}/label.png" for folder in folders.split()}
+    files = photos([*expected, *(f"{folder}/label_viz.png" for folder in folders.split())])
+    root = written(tmp_path, files | masks(" ".join(expected.values())))
+    assert contents(root) == contents(root, masks="label.png") == {None: expected}
+
+
+def test_two_images_beside_each_mask_are_refused_with_both_as_a_pair(tmp_path):
+    root = written(tmp_path, photos("a/t1.png a/t2.png b/t1.png b/t2.png") | masks("a/mask.png b/mask.png"))
+    index = only(root, **refusal(root).choices[0])
+    assert list(index.keys) == ["a/t1.png", "b/t1.png"]
+    assert list(index.pairs.objects.keys) == ["a/t2.png", "b/t2.png"]
+    assert list(index.masks.objects.keys) == ["a/mask.png", "b/mask.png"]
+
+
+def test_a_data_yaml_says_that_its_folders_are_no_classes(tmp_path):
+    files = photos("images/day/a.jpg images/night/b.jpg") | {
+        "labels/day/a.txt": YOLO,
+        "labels/night/b.txt": YOLO,
+    }
+    root = written(tmp_path, files | {"data.yaml": "train: images/day\nval: images/night\nnames: [cat]\n"})
+    assert contents(root) == {
+        "train": {"images/day/a.jpg": YOLO_CAT},
+        "val": {"images/night/b.jpg": YOLO_CAT},
+    }
+
+
+def test_folders_that_gave_way_to_labels_which_fail_are_a_choice(tmp_path):
+    files = photos("video1/a.jpg video2/b.jpg") | {"video1/a.xml": voc(), "video2/b.xml": voc(box="abcd")}
+    assert refusal(written(tmp_path, files)).choices == [{"labels": "none"}, {"labels": "folders"}]
+
+
+def test_inputs_and_targets_with_a_folder_for_each_split_are_no_classes(tmp_path):
+    root = written(tmp_path, photos("x_train/a.jpg x_test/b.jpg") | masks("y_train/a.png y_test/b.png"))
+    expected = {"train": {"x_train/a.jpg": "y_train/a.png"}, "test": {"x_test/b.jpg": "y_test/b.png"}}
+    assert contents(root, **refusal(root).choices[0]) == expected
+
+
+def test_the_letters_of_an_alphabet_are_no_pairs(tmp_path):
+    assert len(only(written(tmp_path, photos([f"{letter}/1.png" for letter in "XY"]))).classes) == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"labels.ods": b"PK\0"},
+        {"annotations.sqlite": b"SQLite\0"},
+        {"labels.yaml": "a.jpg: cat\nb.jpg: dog\n"},
+        {"labels/a.nii.gz": b"\0", "labels/b.nii.gz": b"\0"},
+    ],
+    ids=min,
+)
+def test_files_of_any_kind_that_are_named_as_labels_are_not_passed_over(tmp_path, files):
+    error = refusal(written(tmp_path, AB | files))
+    assert error.code == "unreadable-labels"
+    assert min(files) in error.message
+
+
+@pytest.mark.parametrize("name", ["labels", "labels.dat"])
+def test_a_list_of_labels_is_read_whatever_its_ending(tmp_path, name):
+    root = written(tmp_path, AB | {name: "a.jpg cat\nb.jpg dog\n"})
+    assert contents(root) == {None: {"a.jpg": "cat", "b.jpg": "dog"}}
+
+
+def test_a_tools_files_and_a_cameras_are_no_labels(tmp_path):
+    files = {"labels.py": "'a.jpg', 'b.jpg'", "labels.cache": b"\0", "a.xmp": "<x/>", "b.xmp": "<x/>"}
+    assert contents(written(tmp_path, AB | files)) == UNLABELLED

@@ -17,7 +17,7 @@ from nbloader.decode import jpeg
 from nbloader.decode.image import EncodedImage
 from nbloader.decode.masks import EncodedMask, StoredMask
 from nbloader.errors import DecodeError, Keywords, SourceError
-from nbloader.sources.companions.pairing import Pairing, image_names, pairing_for
+from nbloader.sources.companions.pairing import Pairing, image_names, is_one_name, pairing_for
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource
 from nbloader.sources.keys.namesakes import (
@@ -62,7 +62,7 @@ def mask_readings(source: ListedSource) -> list[Reading]:
         try:
             pairing = pairing_for(source, "masks", typed)
         except SourceError as error:
-            if error.code == "two-images-for-a-file" and is_sure:
+            if error.code == "two-images-for-a-file" and (is_sure or is_one_name(name)):
                 refusals.append(_with_second_images(error, typed))
             if error.code == "two-files-for-an-image":  # as with masks/road/ and masks/car/
                 candidates.extend((each, is_sure) for each in _in_each_subfolder(source.files, name))
@@ -89,18 +89,24 @@ def refuse_unnamed_pairs(files: Files) -> None:
     """Refuses lr/ beside hr/ and their like, which would otherwise be two classes."""
     _refuse_paired_names(files)
     folders = files.folders_holding(files.images)
-    names = {" ".join(words_of(name)): name for folder in folders for name in folder.split("/")}
-    for first, second in _PAIRED_FOLDERS:
-        if first not in names or second not in names:
+    by_words = defaultdict(set)
+    for name in {name for folder in folders for name in folder.split("/")}:
+        by_words[" ".join(word for word in words_of(name) if split_in(word) == NO_SPLIT)].add(name)
+    for letter in "xy":  # x_train and y_train are inputs and targets, but x and y alone may be any classes.
+        by_words[letter] -= {letter, letter.upper()}
+    for first, second in (*_PAIRED_FOLDERS, ("x", "y")):
+        if not by_words[first] or not by_words[second]:
             continue
-        inputs, targets = (files.images_below([names[each]]) for each in (first, second))
+        inputs, targets = files.images_below(by_words[first]), files.images_below(by_words[second])
         shared = list(namesakes(replace(files, images=inputs), files, stems_at(files, targets)))
         if len(shared) > 0.9 * max(len(inputs), len(targets)):
+            typed = _glob_for(sorted(by_words[second]))
+            as_masks = [{"masks": typed}] if _have_few_values(files, targets) else []
             raise SourceError(
-                f"{names[first]}/ and {names[second]}/ in {files.store.root} hold images of the same names, "
-                "so they may be pairs, or two classes.",
+                f"{min(by_words[first])}/ and {min(by_words[second])}/ in {files.store.root} hold images of "
+                "the same names, so they may be pairs, or two classes.",
                 code="pairs-or-classes",
-                choices=[{"pairs": names[second]}, {"labels": "folders"}],
+                choices=[*as_masks, {"pairs": typed}, {"labels": "folders"}],
             )
 
 
@@ -152,7 +158,7 @@ def _with_second_images(error: SourceError, typed: str) -> SourceError:
     if len(choices) == 2:
         glob = str(choices[1]["include"])
         is_folder = glob.endswith("/*")
-        second = glob.strip("*/") if is_folder else "*" + glob.rpartition("*")[2]
+        second = glob.strip("*/") if is_folder or is_one_name(typed) else "*" + glob.rpartition("*")[2]
         choices.insert(0, {"masks": typed, "pairs": second})
     return SourceError(error.message, code="several-readings", choices=choices)
 
@@ -195,7 +201,7 @@ def _candidates(files: Files) -> Iterator[tuple[str, bool]]:
                 yield typed, are_sure and not is_lossy
     for pattern in _patterns_among_neighbours(files):
         yield pattern, is_named_as_masks(pattern)
-    for pattern in _patterns_with_a_word(files):
+    for pattern in [*_patterns_with_a_word(files), *_names_in_every_folder(files)]:
         yield pattern, False
 
 
@@ -249,10 +255,7 @@ def _lies_beside_images(folders: Collection[str], names: Collection[str]) -> boo
 
 def _typed_for(files: Files, names: Sequence[str]) -> Iterator[str]:
     """Yields what a user would type for the files in these folders: one value for each pattern of names."""
-    folder = names[0]
-    if len(names) > 1:
-        ending = posixpath.commonprefix([name[::-1] for name in names])[::-1]
-        folder = f"{posixpath.commonprefix(list(names))}*{ending}"
+    folder = _glob_for(names)
     rows = files.images_below(names)
     others = files.keys(np.setdiff1d(files.images, rows))
     known = {name for key in others for name in image_names(stem_of(key))}
@@ -266,6 +269,14 @@ def _typed_for(files: Files, names: Sequence[str]) -> Iterator[str]:
     for pattern, count in patterns.most_common(_MOST_FOLDERS):
         if count > patterns.total() / 10:
             yield f"{folder}/{pattern}"
+
+
+def _glob_for(names: Sequence[str]) -> str:
+    """Returns the one name, or a glob such as *_labels for the names of several splits."""
+    if len(names) == 1:
+        return names[0]
+    ending = posixpath.commonprefix([name[::-1] for name in names])[::-1]
+    return f"{posixpath.commonprefix(list(names))}*{ending}"
 
 
 def _in_each_subfolder(files: Files, typed: str) -> list[str]:
@@ -310,7 +321,7 @@ def _patterns_among_neighbours(files: Files) -> list[str]:
         folder = posixpath.dirname(key)
         beside = [each for each in keys[max(position - 3, 0) : position + 4] if each != key]
         beside = [each for each in beside if posixpath.dirname(each) == folder]
-        if not key.lower().endswith((".png", ".bmp", ".gif", ".npy")):
+        if not _LOSSLESS.search(key):
             # Masks are seldom lossy, so such a file must say that it is one.
             if not is_named_as_masks(stem_of(key)):
                 continue
@@ -338,6 +349,13 @@ def _patterns_with_a_word(files: Files) -> list[str]:
                 before = "*" if word.start() > name_start else ""
                 patterns[f"{before}{word[0]}*{posixpath.splitext(key)[1]}"] += 1
     return [pattern for pattern, count in patterns.most_common(2) if 0.25 < count / len(keys) < 0.75]
+
+
+def _names_in_every_folder(files: Files) -> list[str]:
+    """Returns names such as mask.png, which come again and again where each sample has its own folder."""
+    names = Counter(posixpath.basename(files.listing.keys[row]) for row in _some_neighbours(files.images))
+    repeated = [name for name, count in names.items() if count > max(names.total() / 12, 1)]
+    return [name for name in repeated if is_named_as_masks(stem_of(name))]
 
 
 def _is_listed(files: Files, key: str) -> bool:

@@ -14,6 +14,7 @@ from nbloader.errors import Keywords, SourceError, TransformError
 from nbloader.formatting import composed
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, NamedFiles, is_local
+from nbloader.sources.keys.match import has_image_suffix
 from nbloader.sources.keys.namesakes import pair_by_name, stem_of, stems_at
 from nbloader.sources.model.labels import NoLabels
 from nbloader.sources.model.reading import NO_FILE, Annotations, ReadOptions
@@ -40,11 +41,18 @@ def pairing_for(source: ListedSource, option: str, value: Any) -> Pairing:
         return _by_function(source, option, value)
     if value.lower().endswith(_MANIFEST_SUFFIXES):
         return _by_function(source, option, _in_manifests(source, value).get)
+    if is_one_name(value):
+        return _in_own_folder(source, option, value)
     folder, _, name = value.replace("\\", "/").rstrip("/").rpartition("/")
     is_glob_of_folders = "*" in name and "*" not in folder.split("/") and source.find_inside(folder)
     if "*" in folder and not is_glob_of_folders:
         return _by_function(source, option, _path_function(value))
     return _by_name(source, option, value)
+
+
+def is_one_name(typed: str) -> bool:
+    """Tells a name such as mask.png, which a file has in each sample's own folder, from a pattern or path."""
+    return has_image_suffix(typed) and not re.search(r"[*/\\]", typed)
 
 
 def without_named(files: Files, named: NamedFiles) -> Files:
@@ -87,6 +95,25 @@ def _by_name(source: ListedSource, option: str, typed: str) -> Pairing:
         rows = _paired_by_differences(images, named, source.spec.include)
     if not rows:
         raise _nothing_paired(option, typed, images, path, list(folder.keys))
+    return Pairing(named, rows)
+
+
+def _in_own_folder(source: ListedSource, option: str, name: str) -> Pairing:
+    """Takes a file's name such as mask.png, where each sample has a folder of its own."""
+    files = source.files
+    is_named = [posixpath.basename(key).lower() == name.lower() for key in files.keys(files.images)]
+    named = NamedFiles(files, files.images).where(is_named)
+    images = without_named(files, named)
+
+    def folders_of(rows: np.ndarray) -> dict[int, str]:
+        return {row: files.folders[files.folder_of[row]] for row in rows.tolist()}
+
+    rows = pair_by_name(images, files, folders_of(named.rows), source.spec.include, folders_of(images.images))
+    if not rows:
+        raise SourceError(
+            f"{option}={name!r} gives no image a {_NOUNS[option]}, as none lies beside such a file.",
+            code="nothing-paired",
+        )
     return Pairing(named, rows)
 
 

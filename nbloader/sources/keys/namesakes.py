@@ -161,7 +161,7 @@ def includes_that_part(keys: Sequence[str]) -> list[Keywords]:
         starts = [f"{part}/" if key.startswith(f"{part}/") else f"*/{part}/" for part in own]
         endings = [posixpath.splitext(name)[1], *re.findall(r"[-_ ][^\W\d_]+\.\w+$", name)]
         globs = [f"{start}*{ending}" for ending in ["", *endings] for start in ["", *starts]]
-        for glob in globs:
+        for glob in [*globs, f"*/{name}"]:
             if sum(map(glob_matcher(glob), keys)) == 1:
                 choices.append({"include": glob})
                 break
