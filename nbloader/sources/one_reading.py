@@ -13,7 +13,7 @@ from nbloader.options.spec import LoaderSpec
 from nbloader.sources.annotating import needs_table, read_annotations
 from nbloader.sources.choosing import Detection
 from nbloader.sources.companions.attaching import SetApart, set_apart
-from nbloader.sources.detect import globs_of
+from nbloader.sources.folders_or_files import globs_of
 from nbloader.sources.join import Images, by_folders, join
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, names_no_file

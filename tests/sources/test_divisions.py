@@ -127,3 +127,8 @@ def test_the_layout_of_nnunet_gives_masks_and_splits(tmp_path):
         "train": {f"imagesTr/a_{n}_0000.png": f"labelsTr/a_{n}.png" for n in (0, 1)},
         "test": {f"imagesTs/a_{n}_0000.png": f"labelsTs/a_{n}.png" for n in (2, 3)},
     }
+
+
+def test_parts_that_agree_stay_together_beside_a_training_folder_of_everything(tmp_path):
+    parts = photos("p/train/a.jpg p/val/b.jpg q/train/c.jpg q/val/d.jpg raw/train/b.jpg raw/train/d.jpg")
+    assert names_by_split(written(tmp_path, parts), labels="none") == {"train": ["a", "c"], "val": ["b", "d"]}

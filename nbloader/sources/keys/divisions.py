@@ -36,7 +36,8 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
     if not leaks:
         return files, []
     divisions = _divisions(rows, leaks)
-    if len(divisions) > 1:
+    needless = sorted({top for others in leaks.values() for top in others})
+    if any(training in needless for training, *_ in divisions):
         held_out, other = next(iter(leaks.items()))
         raise SourceError(
             f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
@@ -44,7 +45,6 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
             code="several-divisions",
             choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
         )
-    needless = sorted({top for others in leaks.values() for top in others})
     paths = tuple(top.path for top in needless)
     is_needless = files.lie_in(files.images, paths)
     why = f"in {', '.join(paths)}, where held-out images lie too"
