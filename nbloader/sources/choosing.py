@@ -12,7 +12,7 @@ from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, NamedFiles
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.reading import Fit, Holds, Reading, unreadable_labels
-from nbloader.sources.survey import is_log
+from nbloader.sources.survey import is_log, is_named_like_labels
 
 #: Files that count as labels only where no others do: a model's output, a log, VOC's lists of a class.
 _SECONDARY = re.compile(r"(?i)(?<![a-z])(dets|detections|results?|logs?|imagesets|sample\.csv)(?![a-z])")
@@ -30,7 +30,7 @@ class Detection:
         notes: What else the source seems to hold.
         passed_over: The readings that class folders were preferred to.
         are_folders_doubtful: Whether their names or their lack of photos leave a table as likely.
-        have_folders_given_way: Whether the label files were preferred to folders that could be classes.
+        ways_out: The choices for the folders that gave way to label files, in case those are refused.
     """
 
     options: Keywords = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Detection:
     notes: Sequence[Note] = ()
     passed_over: Sequence[Reading] = ()
     are_folders_doubtful: bool = False
-    have_folders_given_way: bool = False
+    ways_out: Sequence[Keywords] = ()
 
 
 class SeveralReadings(SourceError):
@@ -73,19 +73,32 @@ def one_of(source: ListedSource, readings: Sequence[Reading]) -> Detection:
             code="several-readings",
             choices=[best[0].options, {"labels": "none"}],
         )
+    unreadable = holding(readings, Holds.UNREADABLE)
+    if len(best) == 1 and _is_outweighed(source, best[0], unreadable):
+        raise _unreadable(source, unreadable, best[0].options)
     if len(best) == 1:
         return Detection(
             best[0].options, notes=offer(source, [each for each in readable if each is not best[0]])
         )
     if best:
         raise _several_readings(source, best)
-    if unreadable := [each for each in readings if each.holds == Holds.UNREADABLE]:
-        keys = [key for each in unreadable for key in source.files.keys(each.rows[:3])]
-        raise unreadable_labels(
-            f"{source.files.store.root} holds files that look like labels: {some_of(keys, 4)}.",
-            *_without_arrays(source.files),
-        )
+    if unreadable:
+        raise _unreadable(source, unreadable, *_without_arrays(source.files))
     return Detection()
+
+
+def _unreadable(source: ListedSource, readings: Sequence[Reading], *choices: Keywords) -> SourceError:
+    keys = [key for each in readings for key in source.files.keys(each.rows[:3])]
+    cause = f"{source.files.store.root} holds files that look like labels: {some_of(keys, 4)}."
+    return unreadable_labels(cause, *choices)
+
+
+def _is_outweighed(source: ListedSource, reading: Reading, unreadable: Sequence[Reading]) -> bool:
+    """Tells whether a table may be a tool's own record, beside labels in a format that is surely known."""
+    is_any_table = reading.holds == Holds.LABELS and reading.fit == Fit.COULD_BE
+    if not is_any_table or is_named_like_labels(source.files.listing.keys[int(reading.rows[0])]):
+        return False
+    return any(each.fit >= Fit.BY_CONTENT for each in unreadable)
 
 
 def _may_be_a_log(source: ListedSource, reading: Reading) -> bool:

@@ -24,6 +24,7 @@ from nbloader.sources.companions.discovery import (
 )
 from nbloader.sources.companions.unnamed_pairs import refuse_second_images, refuse_unnamed_pairs
 from nbloader.sources.folders_or_files import beside_class_folders, class_folders, lists_the_masks
+from nbloader.sources.keys.false_classes import doubt_about
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource
 from nbloader.sources.model.reading import Holds
@@ -64,7 +65,13 @@ def _detect_targets(source: ListedSource, included: Files) -> Detection:
     labels = label_readings(source)
     if masks:
         labels = [each for each in labels if not lists_the_masks(source, each)]
-    return replace(one_of(source, [*masks, *labels]), have_folders_given_way=layout is not None and not masks)
+    detection = one_of(source, [*masks, *labels])
+    if layout is None or masks:
+        return detection
+    doubt = doubt_about(source.files, layout)
+    choices = [{"labels": "folders"}] if doubt is None else doubt.choices
+    # Under any other choice the label files would be found again.
+    return replace(detection, ways_out=[each for each in choices if "labels" in each or "masks" in each])
 
 
 def _masks_in_a_table(source: ListedSource, included: Files) -> Detection | None:

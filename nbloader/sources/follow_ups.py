@@ -66,10 +66,10 @@ def _with_each_answer(choice: Keywords, follow_up: SourceError) -> list[dict[str
     """Returns the choice together with each answer that builds on it."""
     completed = []
     for position, answer in enumerate(follow_up.choices):
-        # An answer with masks=None takes the choice's masks back, and counts only where it is the likeliest.
-        taken_back = [name for name in choice if name in answer and answer[name] is None]
-        if answer == {"labels": "none"} or (taken_back and position > 0):
+        # An answer with masks=None takes the masks back, and counts only where it is the likeliest.
+        if answer == {"labels": "none"} or (None in answer.values() and position > 0):
             continue
+        taken_back = [name for name in choice if name in answer and answer[name] is None]
         both = {**choice, **answer}
         completed.append({name: both[name] for name in both if name not in taken_back})
     return completed

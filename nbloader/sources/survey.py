@@ -331,10 +331,14 @@ def _is_plain_log(key: str) -> bool:
     return is_log(key) and not key.lower().endswith((".csv", ".tsv"))
 
 
+def is_named_like_labels(key: str) -> bool:
+    """Tells whether a file's name speaks of labels or of splits."""
+    name = posixpath.basename(key)
+    return bool(_LIKE_LABELS.search(name) or is_plain_split(_name_of(name)) or _LIKE_SPLITS.search(name))
+
+
 def _unlikeliness(group: NamedFiles) -> tuple[bool, bool]:
-    name = posixpath.basename(group.keys[0])
-    is_likely = _LIKE_LABELS.search(name) or is_plain_split(_name_of(name)) or _LIKE_SPLITS.search(name)
-    return not is_likely, name.endswith(".txt")
+    return not is_named_like_labels(group.keys[0]), group.keys[0].endswith(".txt")
 
 
 def _other_words(name: str) -> tuple[str, ...]:

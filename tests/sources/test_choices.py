@@ -161,3 +161,10 @@ def test_no_completed_choice_does_without_the_table_whose_column_it_names(tmp_pa
 def test_a_folder_of_masks_for_each_class_gives_a_choice_of_each(tmp_path):
     root = written(tmp_path, photos("images/a.jpg") | masks("masks/car/a.png masks/road/a.png"))
     assert refusal(root).choices[:2] == [{"masks": "masks/car"}, {"masks": "masks/road"}]
+
+
+def test_every_completed_choice_for_dark_colours_loads(tmp_path):
+    root = written(tmp_path, photos("images/a.jpg") | masks("masks/a.png", (0, 0, 0), (1, 0, 0), (2, 0, 0)))
+    for options in ({}, {"mask_values": "binary"}):
+        for choice in refusal(root, **options).choices:
+            assert len(only(root, **options | choice)) == 1

@@ -955,7 +955,7 @@ def test_a_data_yaml_says_that_its_folders_are_no_classes(tmp_path):
 
 def test_folders_that_gave_way_to_labels_which_fail_are_a_choice(tmp_path):
     files = photos("video1/a.jpg video2/b.jpg") | {"video1/a.xml": voc(), "video2/b.xml": voc(box="abcd")}
-    assert refusal(written(tmp_path, files)).choices == [{"labels": "none"}, {"labels": "folders"}]
+    assert refusal(written(tmp_path, files)).choices == [{"labels": "folders"}, {"labels": "none"}]
 
 
 def test_inputs_and_targets_with_a_folder_for_each_split_are_no_classes(tmp_path):

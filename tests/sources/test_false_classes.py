@@ -309,3 +309,25 @@ def test_a_column_of_one_value_does_not_confirm_a_folder(tmp_path):
 
 def test_a_lone_folder_that_is_named_for_images_is_no_class(tmp_path):
     assert only(written(tmp_path, photos("kana_images/a.jpg kana_images/b.jpg"))).classes == ()
+
+
+def test_a_second_version_of_each_picture_within_the_classes_is_no_sample(tmp_path):
+    keys = [f"{name}/images/{n}.jpg" for name in ("boat", "car") for n in (1, 2)]
+    root = written(tmp_path, photos(keys + [key.replace("images", "contours") for key in keys]))
+    choice = refusal(root).choices[0]
+    assert contents(root, **choice) == {None: {key: key.partition("/")[0] for key in keys}}
+
+
+def test_a_folder_that_adds_to_anothers_name_is_compared_with_it(tmp_path):
+    files = {f"bags/{n}.jpg": scene(n) for n in range(10)}
+    files |= {f"bags_out/{n}.jpg": scene(n).convert("L").point(lambda v: 255 * (v > 127)) for n in range(10)}
+    assert refusal(written(tmp_path, files)).choices[0] == {"masks": "bags_out"}
+
+
+def test_the_choices_for_doubtful_folders_stay_where_a_label_file_fails(tmp_path):
+    files = {f"real/{n}.png": noisy(scene(n)) for n in range(10)} | masks(
+        " ".join(f"th/{n}.png" for n in range(10))
+    )
+    files |= {key: image.resize((128, 96), Image.Resampling.NEAREST) for key, image in files.items()}
+    broken = coco({f"real/{n}.png": [1, 2, 3] for n in range(10)})
+    assert {"masks": "th"} in refusal(written(tmp_path, files | {"matches.json": broken})).choices

@@ -69,3 +69,11 @@ def test_poses_in_a_matlab_file(tmp_path):
 def test_a_repository_points_to_its_folder_of_data(disk):
     source = disk([*(f"Boards/{number}.jpg" for number in range(20)), "tools/examples/test/a.jpg"])
     assert "Nearly all lie in Boards/" in refusal(source).message
+
+
+def test_the_boxes_of_paddleocr_are_no_captions(tmp_path):
+    line = '{}.jpg\t[{{"transcription": "A 1036 HZ", "points": [[1, 2], [9, 2], [9, 8], [1, 8]]}}]\n'
+    files = {"Label.txt": line.format("a") + line.format("b"), "fileState.txt": "a.jpg\t1\nb.jpg\t1\n"}
+    error = refusal(written(tmp_path, photos("a.jpg b.jpg") | files))
+    assert error.code == "unreadable-labels"
+    assert error.choices == [{"labels": "fileState.txt"}, {"labels": "none"}]

@@ -1,5 +1,6 @@
 """Looks for masks that nobody named, on behalf of `detect`."""
 
+import posixpath
 import re
 from collections import deque
 
@@ -12,10 +13,10 @@ from nbloader.sources.companions.mask_names import (
     in_each_subfolder,
     lies_beside_images,
 )
-from nbloader.sources.companions.mask_pixels import have_few_values, look_like_masks
 from nbloader.sources.companions.pairing import Pairing, is_one_name, pairing_for
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource
+from nbloader.sources.keys.mask_pixels import have_few_values
 from nbloader.sources.keys.namesakes import (
     is_named_as_drawings,
     is_named_as_images,
@@ -59,7 +60,16 @@ def _are_masks(files: Files, pairing: Pairing, is_sure: bool) -> bool:
     other_images = len(files.images) - len(pairing.named)
     if 2 * len(pairing.rows) <= min(len(pairing.named), other_images):
         return False
-    return is_sure or look_like_masks(files, pairing)
+    return is_sure or _look_like_masks(files, pairing)
+
+
+def _look_like_masks(files: Files, pairing: Pairing) -> bool:
+    """Tells whether the files have few values, and are unlike their images in that or in their format."""
+    images, masks = np.array(list(pairing.rows)), np.array(list(pairing.rows.values()))
+    if not have_few_values(files, masks):
+        return False
+    image, mask = (posixpath.splitext(files.listing.keys[int(rows[0])])[1] for rows in (images, masks))
+    return image != mask or not have_few_values(files, images)
 
 
 def _with_second_images(error: SourceError, typed: str) -> SourceError:

@@ -84,7 +84,7 @@ def _own_words(name: str, path: Sequence[str]) -> tuple[str, ...]:
 
 def _could_be_named_as_masks(name: str) -> bool:
     # The first test is only quicker, for a source with thousands of class folders.
-    return bool(re.search("(?i)mask|l.?b.?l|ann|gt|truth|seg|trimap", name)) and is_named_as_masks(name)
+    return bool(re.search("(?i)ma?sk|l.?b.?l|ann|gt|truth|seg|trimap", name)) and is_named_as_masks(name)
 
 
 def lies_beside_images(folders: Collection[str], names: Collection[str]) -> bool:

@@ -178,6 +178,8 @@ class _SampledMasks:
         is_deep = any(mask.white != 255 for mask in self.masks.values()) and len(self.values) > 2
         if isinstance(self.spec.masks, str) and (self.has_rgb or is_deep or len(self.values) > 16):
             as_pairs = {"masks": None, "pairs": self.spec.masks}
+            if self.spec.mask_values != "auto":
+                as_pairs["mask_values"] = "auto"
             is_likelier = len(self.values) > _MOST_IN_A_CHOICE and code != "soft-masks"
             choices.insert(0 if is_likelier else len(choices), as_pairs)
         return SourceError(text, code=code, choices=choices)

@@ -19,9 +19,10 @@ from nbloader.sources.keys.class_folders import (
     name_below,
 )
 from nbloader.sources.keys.files import Files, all_below
-from nbloader.sources.keys.namesakes import stem_of
+from nbloader.sources.keys.mask_pixels import have_few_values
+from nbloader.sources.keys.namesakes import is_named_as_images, stem_of
 from nbloader.sources.keys.probing import read_sample, spread
-from nbloader.sources.keys.same_pictures import is_far_smaller, is_named_as_target, versions_among
+from nbloader.sources.keys.same_pictures import versions_among
 from nbloader.sources.keys.split_names import TRAIN, is_plain_split, parse_name
 from nbloader.sources.model.index import index_of
 from nbloader.sources.model.notes import some_of
@@ -58,6 +59,10 @@ def doubt_about(files: Files, layout: ClassLayout) -> SourceError | None:
         return _refusal(files, layout, sizes, f"{some_of(sizes, 4)} are named for the size of their images")
     if versions := versions_among(files, classes):
         return _refusal_of_versions(files, layout, versions)
+    if inner_versions := _versions_within_a_class(files, layout):
+        photos, other = inner_versions
+        why = f"they hold each picture twice, in {photos}/ and in {other}/"
+        return _refusal(files, layout, [], why, {"include": f"*/{photos}/*"}, {"pairs": other})
     if _may_hold_the_classes(layout):
         inner = sorted(set().union(*layout.subfolders_by_class.values()))
         why = f"so may the folders in them, such as {some_of(inner, 4)}"
@@ -79,6 +84,28 @@ def doubt_about(files: Files, layout: ClassLayout) -> SourceError | None:
     if _hold_mostly_code(files, classes):
         return _refusal(files, layout, classes[:4], "they hold more files of code than images")
     return None
+
+
+def _versions_within_a_class(files: Files, layout: ClassLayout) -> tuple[str, str] | None:
+    """Returns the names of cat/images/ and cat/contours/, where the second repeats the first's names."""
+    photos = next((each for each in layout.names if is_named_as_images(_last_name(each))), None)
+    if photos is None or layout.names[photos] in (None, _last_name(photos)):
+        return None
+
+    def stems_in(folder: str) -> set[str]:
+        return set(map(stem_of, files.keys(files.images[files.lie_in(files.images, folder)])))
+
+    parent, stems = photos.removesuffix(f"{_last_name(photos)}/"), stems_in(photos)
+    beside = [each for each in layout.names if each == f"{parent}{_last_name(each)}/" and each != photos]
+    for folder in beside[:_NAMES_TRIED]:
+        # images1/ and images2/ may both count from 1.
+        if not is_named_as_images(_last_name(folder)) and 2 * len(stems & stems_in(folder)) > len(stems):
+            return _last_name(photos), _last_name(folder)
+    return None
+
+
+def _last_name(folder: str) -> str:
+    return folder[:-1].rpartition("/")[2]
 
 
 def _may_hold_the_classes(layout: ClassLayout) -> bool:
@@ -252,7 +279,7 @@ def _refusal(
 def _refusal_of_versions(files: Files, layout: ClassLayout, versions: list[str]) -> SourceError:
     *inputs, target = versions
     as_pairs: list[Keywords] = [{"pairs": target, "include": _globs_below(layout, name)} for name in inputs]
-    if is_far_smaller(files, target, inputs[0]) and not is_named_as_target(target):
+    if have_few_values(files, files.images_below([target])):
         as_pairs.insert(0, {"masks": target})
     return SourceError(
         f"The folders {some_of(versions, 4)} in {files.store.root} hold versions of the same pictures, under "

@@ -17,7 +17,8 @@ _IMAGE_WORD = re.compile(
     r"(jpe?g|png)?images?|imgs?|photos?|pictures|frames?|rgb|inputs?|orig(inals?)?|raw|sat"
 )
 _MASK_WORD = re.compile(
-    r"\w*masks?|labels?|lbls?|annotations?|annot|ann|gts?|groundtruths?|truths?|segs?|segmentations?|trimaps?"
+    r"\w*masks?|msks?|labels?|lbls?|annotations?|annot|ann|gts?|groundtruths?|truths?"
+    r"|segs?|segmentations?|trimaps?"
 )
 #: A name such as with_mask or no_label says what the photos show.
 _ABOUT_PHOTOS = frozenset(["with", "without", "no", "wearing"])

@@ -1,7 +1,8 @@
 """Finds folders that hold the same pictures in different versions, as noisy25/ and original/ do.
 
 Many sets number the images of each class from 1, so shared names prove nothing. Where a folder's name speaks
-of a version, or its files are far smaller, a few pictures are compared. Other folders cost no reads.
+of a version or adds to another's, or its files are far smaller, a few pictures are compared. Other folders
+cost no reads.
 """
 
 import re
@@ -15,6 +16,7 @@ from nbloader.decode.image import EncodedImage
 from nbloader.errors import DecodeError
 from nbloader.sources.keys.copies import are_copies
 from nbloader.sources.keys.files import Files
+from nbloader.sources.keys.mask_pixels import have_few_values
 from nbloader.sources.keys.namesakes import (
     is_named_as_drawings,
     is_named_as_images,
@@ -31,7 +33,7 @@ _VERSION_WORD = re.compile(
     r"|lr|lq|low|ir|nir|hazy|haze|left|right|before|after|source|degraded|enhanced|colou?r"
 )
 _MOST_FOLDERS, _NAMES_LOOKED_AT = 24, 2000
-_MOST_COMPARED_BY_SIZE, _MOST_VALUES_OF_A_MASK = 3, 32
+_MOST_COMPARED_BY_SIZE = 3
 _TIMES_SMALLER = 5
 _COMPARED, _SIDE = 8, 32
 
@@ -42,7 +44,11 @@ def versions_among(files: Files, classes: Collection[str]) -> list[str]:
         return []
     telling = [name for name in classes if _speaks_of_a_version(name)]
     if not telling and len(classes) <= _MOST_COMPARED_BY_SIZE:
-        telling = [name for name, other in permutations(classes, 2) if is_far_smaller(files, name, other)]
+        telling = [
+            name
+            for name, other in permutations(classes, 2)
+            if name.startswith(f"{other}_") or is_far_smaller(files, name, other)
+        ]
     if not telling:
         return []
     rows = {name: _rows_by_name(files, name) for name in classes}
@@ -98,23 +104,16 @@ def _share_most(rows: dict[str, int], others: dict[str, int]) -> bool:
 
 
 def _are_masks_of(files: Files, rows: dict[str, int], others: dict[str, int]) -> bool:
-    """Tells whether an image has a few flat values in one band, and its namesake is a photo of its size."""
+    """Tells whether some images have the pixels of masks, and their namesakes are photos of their size."""
     shared = sorted(rows.keys() & others.keys())
     if len(shared) < _COMPARED:
         return False
-    name = shared[len(shared) // 2]
-    refs = [files.listing.ref(rows[name]), files.listing.ref(others[name])]
-    try:
-        arrays = [
-            EncodedImage(ref.key, data).read_stored().array() for ref, data in read_sample(files.store, refs)
-        ]
-    except DecodeError:
-        return False
-    if len(arrays) < 2 or arrays[0].shape[:2] != arrays[1].shape[:2]:
-        return False
-    mask, photo = arrays
-    is_grey = bool((mask == mask[..., :1]).all())
-    return is_grey and 1 < len(np.unique(mask)) <= _MOST_VALUES_OF_A_MASK < len(np.unique(photo))
+    masks, photos = (np.array([own[name] for name in shared]) for own in (rows, others))
+    sizes = set()
+    for ref, data in read_sample(files.store, [files.listing.ref(int(own[0])) for own in (masks, photos)]):
+        with suppress(DecodeError):
+            sizes.add(EncodedImage(ref.key, data).size)
+    return len(sizes) == 1 and have_few_values(files, masks) and not have_few_values(files, photos)
 
 
 def _show_the_same(files: Files, rows: dict[str, int], others: dict[str, int]) -> bool:

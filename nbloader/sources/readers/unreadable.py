@@ -22,6 +22,7 @@ _FORMATS = {
     "lines of boxes": rf"\A(?:{_IMAGE}\s+)*{_IMAGE}(?:[ \t]+{_NUMBER}(?:,{_NUMBER}){{4}})+ *\r?$",
     "WIDER FACE's format": rf"\A{_IMAGE}\r?\n\d+\r?\n(?:{_NUMBER} +){{3}}",
     "rows of numbers": rf"\A(?:[A-Za-z_][\w-]* +)?{_NUMBER}(?:[, ] *{_NUMBER}){{3}}",
+    "PaddleOCR's format": r'\A[^\t\n]+\t\[\{"(transcription|points)"',
     "CreateML's format": r'\A\[\s*\{[\s\S]*"coordinates"\s*:\s*\{',
     "Label Studio's format": r'\A\[\s*\{[\s\S]*"from_name"\s*:',
 }

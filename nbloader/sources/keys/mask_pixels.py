@@ -1,6 +1,5 @@
 """Tells masks from photos by the pixels of a few files."""
 
-import posixpath
 from contextlib import suppress
 
 import numpy as np
@@ -8,21 +7,11 @@ import numpy as np
 from nbloader.decode import jpeg
 from nbloader.decode.masks import EncodedMask, StoredMask
 from nbloader.errors import DecodeError
-from nbloader.sources.companions.pairing import Pairing
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.probing import read_sample, spread
 
 _FILES_READ = 4
 _MOST_VALUES_OF_A_MASK = 64
-
-
-def look_like_masks(files: Files, pairing: Pairing) -> bool:
-    """Tells whether the files have few values, and are unlike their images in that or in their format."""
-    images, masks = np.array(list(pairing.rows)), np.array(list(pairing.rows.values()))
-    if not have_few_values(files, masks):
-        return False
-    image, mask = (posixpath.splitext(files.listing.keys[int(rows[0])])[1] for rows in (images, masks))
-    return image != mask or not have_few_values(files, images)
 
 
 def have_few_values(files: Files, rows: np.ndarray) -> bool:
