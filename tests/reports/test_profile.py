@@ -12,12 +12,14 @@ import torch
 from PIL import Image
 from s3torchconnector import S3ClientConfig, S3MapDataset
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import nbloader
 from nbloader import NbloaderError, profile
 from nbloader.loader.measuring import Measures
 from nbloader.notebook.patching import IterPatch
+from nbloader.readahead.watching import Activity, ReadWatch
 from nbloader.reports.waiting import WAITING, WORKING, WaitWatch
 from nbloader.timing import HANDING_OVER
 from nbloader.transforms import kernels, resizing
@@ -210,6 +212,14 @@ def test_an_image_folder_gets_a_magic_that_fuses_its_transform(kernel, pets):
     advice = kernel.value("nbloader.profile(loader).advice")
     kernel.run(advice[advice.index("%load_dataset") :])
     assert kernel.value("list(next(iter(fast))[0].shape)") == [5, 3, 16, 16]
+
+
+def test_an_image_folder_that_waits_for_its_files_gets_that_magic_too(pets, monkeypatch):
+    monkeypatch.setattr(ReadWatch, "waiting", lambda watch: (0.9, Activity.OPENING_A_FILE))
+    steps = v2.Compose([v2.RandomResizedCrop(16), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    advice = profile(DataLoader(ImageFolder(pets, steps), 5)).advice
+    assert advice.startswith("Waiting for reads is the limit")
+    assert f"run %load_dataset {pets} --labels folders" in advice
 
 
 def test_an_endless_loader_is_left_after_the_trial(monkeypatch):

@@ -50,6 +50,8 @@ def profile_from_outside(loader: Any, seconds: float) -> Profile:
     if reading_share > _READING_IS_SLOW:
         facts["waiting for reads"] = f"{reading_share:.0%} of the data set's time"
         advice = f"Waiting for reads is the limit: {_for_foreign_reads(watched[-1].dataset, way)}."
+        if line := _fusing_line(loader):
+            advice += f" Or cache its pixels. With your loader's name in it, run {line}"
     else:
         advice = _for_foreign(loader, start_share=(waits[0] - mean_wait) / sum(waits))
     return Profile(f"{rate:,.0f} images a second", in_ms, "ms waited", advice, facts, rate, is_whole=False)
