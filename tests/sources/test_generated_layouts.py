@@ -210,3 +210,37 @@ def require_magic_refuses_alike(shell, root):
         with pytest.raises(NbloaderError) as raised:
             bound_by_magic(shell, root, {})
         assert (raised.value.code, raised.value.choices) == (error.code, error.choices)
+
+
+#: Where a further copy of an image lies. `other` is its split in a division that swaps the two.
+COPY_PLACES = [
+    "all/{rest}",
+    "trainval/{rest}",
+    "train2/{rest}",
+    "fold2/{other}/{rest}",
+    "sample/{split}/{rest}",
+]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(
+    st.sampled_from(["{name}", "images/{name}", "{kind}/{name}"]),
+    st.lists(st.sampled_from(COPY_PLACES), min_size=1, max_size=2, unique=True),
+    st.sampled_from(["none", "voc", "yolo", "masks"]),
+)
+def test_no_copy_of_a_held_out_image_trains(tmp_path_factory, inner, copy_places, labels):
+    pictures = []
+    for split, other in (("train", "val"), ("val", "train")):
+        for n, kind in enumerate(["cat", "cat", "dog", "dog"]):
+            rest = inner.format(kind=kind, name=f"{split[0]}x{n}.jpg")
+            for place in ["{split}/{rest}", *copy_places]:
+                pictures.append(Picture(place.format(split=split, other=other, rest=rest), split, kind))
+    files = photos([each.key for each in pictures]) | PLAIN_LABELS[labels](pictures)
+    root = written(tmp_path_factory.mktemp("copies"), files)
+    for options in outcomes(root, {}):
+        if options.get("split") == "all" or options.get("labels") in ("none", "folders"):
+            continue
+        splits = find(root, **options)
+        names = {split: [key.rpartition("/")[2] for key in splits[split].keys] for split in splits}
+        assert len(names["train"]) == 4, options
+        assert set(names["train"]).isdisjoint(names["val"]), options

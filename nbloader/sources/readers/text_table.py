@@ -44,7 +44,7 @@ def recognise(file: LabelFile, source: ListedSource) -> Recognition | None:
     if file.suffix in (".yaml", ".yml"):
         return None
     try:
-        table = _table(file.whole_lines(), source, ReadOptions(), is_glance=True)
+        table = first_rows_of(file, source)
     except SourceError as error:
         if not _mentions_images(file.head, source):
             return Recognition(Fit.COULD_BE, Holds.NOTHING)
@@ -60,10 +60,15 @@ def recognise(file: LabelFile, source: ListedSource) -> Recognition | None:
 
 
 def read(named: NamedFiles, source: ListedSource, options: ReadOptions) -> list[Annotations]:
-    return read_tables(_tables(named, source, options), source, options)
+    return read_tables(tables_of(named, source, options), source, options)
 
 
-def _tables(named: NamedFiles, source: ListedSource, options: ReadOptions) -> list[Table]:
+def first_rows_of(start: LabelFile, source: ListedSource) -> Table:
+    """Parses the start of a file."""
+    return _table(start.whole_lines(), source, ReadOptions(), is_glance=True)
+
+
+def tables_of(named: NamedFiles, source: ListedSource, options: ReadOptions) -> list[Table]:
     """Parses the files. Their text is freed on return, before the ids are matched."""
     files = list(named.texts())
     if len(files) > 1:  # A glob also fits files that name no image, such as classes.txt.
