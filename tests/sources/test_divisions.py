@@ -132,3 +132,18 @@ def test_the_layout_of_nnunet_gives_masks_and_splits(tmp_path):
 def test_parts_that_agree_stay_together_beside_a_training_folder_of_everything(tmp_path):
     parts = photos("p/train/a.jpg p/val/b.jpg q/train/c.jpg q/val/d.jpg raw/train/b.jpg raw/train/d.jpg")
     assert names_by_split(written(tmp_path, parts), labels="none") == {"train": ["a", "c"], "val": ["b", "d"]}
+
+
+def test_a_cover_does_not_hide_the_splits_in_the_images_names(tmp_path):
+    root = written(tmp_path, photos("train_1.jpg train_2.jpg test_3.jpg cover.jpg"))
+    assert contents(root) == {
+        "train": {"train_1.jpg": None, "train_2.jpg": None},
+        "test": {"test_3.jpg": None},
+    }
+
+
+def test_the_divisions_that_are_not_chosen_give_no_classes(tmp_path):
+    keys = "train/a.jpg val/b.jpg other/train/b.jpg other/val/a.jpg again/train/a.jpg again/val/b.jpg"
+    root = written(tmp_path, photos(keys))
+    expected = {"train": {"train/a.jpg": None}, "val": {"val/b.jpg": None}}
+    assert contents(root, include=["train/*", "val/*"]) == expected

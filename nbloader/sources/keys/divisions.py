@@ -15,7 +15,7 @@ from nbloader.sources.keys.copies import have_same_bytes, twins_among
 from nbloader.sources.keys.files import Files, all_below
 from nbloader.sources.keys.probing import spread
 from nbloader.sources.keys.split_names import TRAIN, is_trainval, parse_name
-from nbloader.sources.keys.splits import SplitFolder, SplitLayout, split_folders
+from nbloader.sources.keys.splits import SplitFolder, split_folders
 from nbloader.sources.model.notes import left_out
 
 #: More training folders than this are classes, as cat/train/ is.
@@ -31,10 +31,14 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
     layout = split_folders(files.folders_holding(files.images))
     if spec.split == "all" or not 1 < sum(top.number == TRAIN for top in layout.tops) <= _MOST_DIVISIONS:
         return files, []
-    rows = _rows_by_folder(files, layout, spec)
+    rows = {top: files.images[files.lie_in(files.images, top.path)] for top in layout.tops}
     leaks = _leaks(files, rows)
     if not leaks:
         return files, []
+    wanted = files.wanted(files.images, spec.replace(split=None))
+    unwanted = [top for top in rows if not np.isin(rows[top], wanted).any()]
+    if 0 < len(unwanted) < len(rows):  # `include` has chosen, and the other folders must not become classes.
+        return with_one_division(_without(files, unwanted), spec)
     divisions = _divisions(rows, leaks)
     needless = sorted({top for others in leaks.values() for top in others})
     if any(training in needless for training, *_ in divisions):
@@ -45,20 +49,16 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
             code="several-divisions",
             choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
         )
-    paths = tuple(top.path for top in needless)
-    is_needless = files.lie_in(files.images, paths)
-    why = f"in {', '.join(paths)}, where held-out images lie too"
+    keys = files.keys(np.concatenate([rows[top] for top in needless]))
+    why = f"in {', '.join(top.path for top in needless)}, where held-out images lie too"
     is_expected = all(is_trainval(top.name) for top in needless)
-    notes = left_out("image", why, files.keys(files.images[is_needless]), not is_expected, "copy")
-    others = files.others[~files.lie_in(files.others, paths)]
-    return replace(files, images=files.images[~is_needless], others=others), notes
+    return _without(files, needless), left_out("image", why, keys, warning=not is_expected, code="copy")
 
 
-def _rows_by_folder(files: Files, layout: SplitLayout, spec: LoaderSpec) -> _RowsByFolder:
-    """Returns the included images of each split folder that has some."""
-    wanted = files.wanted(files.images, spec.replace(split=None))
-    rows = {top: wanted[files.lie_in(wanted, top.path)] for top in layout.tops}
-    return {top: own for top, own in rows.items() if len(own)}
+def _without(files: Files, folders: list[SplitFolder]) -> Files:
+    paths = tuple(top.path for top in folders)
+    images, others = (rows[~files.lie_in(rows, paths)] for rows in (files.images, files.others))
+    return replace(files, images=images, others=others)
 
 
 def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:

@@ -42,6 +42,7 @@ from nbloader.sources.model.notes import left_out, some_of
 from nbloader.sources.model.samples import Samples
 
 _NAMES_TRIED = 16
+_LEAST_SHARE_NAMED = 0.75
 _NAMES_OF_THE_REST = ("images", "image", "imgs", "img", "data", "dataset")
 
 # Folders
@@ -393,19 +394,22 @@ def with_shard_splits(samples: Samples) -> Samples:
 
 
 def with_splits_of_names(samples: Samples) -> Samples:
-    """Gives samples that have no splits those that all their names state, as in train_1.jpg."""
+    """Gives samples that have no splits those that nearly all their names state, as in train_1.jpg."""
     if samples.splits is not None:
         return samples
     some = [_name_without_numbers(samples.key(row)) for row in spread(len(samples), _NAMES_TRIED)]
-    if not all(map(loose_splits, some)):
+    if sum(bool(loose_splits(name)) for name in some) < _LEAST_SHARE_NAMED * len(some):
         return samples
     names = list(map(_name_without_numbers, samples.keys))
     numbers = splits_among(set(names))
-    if len(numbers) < len(set(names)) or TRAIN not in numbers.values() or max(numbers.values()) == TRAIN:
+    if TRAIN not in numbers.values() or max(numbers.values()) == TRAIN:
         return samples
-    splits = np.fromiter(map(numbers.__getitem__, names), np.int64, len(names))
+    splits = np.array([numbers.get(name, NO_SPLIT) for name in names], np.int64)
+    if np.count_nonzero(splits != NO_SPLIT) < _LEAST_SHARE_NAMED * len(names):
+        return samples
     note = Note("The splits are those in the images' names.", code="split-names", choices=[{"split": "all"}])
-    return replace(samples, splits=splits).with_notes([note])
+    samples = replace(samples, splits=splits).with_notes([note])
+    return samples.only(splits != NO_SPLIT, "whose name gives no split", warning=True, code="no-split")
 
 
 def _name_without_numbers(key: str) -> str:
