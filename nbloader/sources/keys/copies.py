@@ -15,6 +15,7 @@ from nbloader.sources.keys.splits import split_folders, steps_of
 from nbloader.sources.model.notes import left_out
 
 _FOLDERS_TRIED = 16
+_NAMES_TRIED = 64
 _TWINS_COMPARED = 4
 
 
@@ -70,6 +71,8 @@ def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
     if 4 * len(undivided) < len(divided):
         return files, []
     undivided = undivided[files.by_folder(undivided, is_named_as_masks) == 0]  # The user may name those.
+    if not twins_among(files, divided[spread(len(divided), _NAMES_TRIED)], undivided):
+        return files, []
     twins = twins_among(files, undivided, divided)
     copies = np.array(list(twins), np.int64)
     # A few copies that try out a model say nothing of how the rest are divided.
