@@ -29,7 +29,7 @@ from nbloader.sources.keys.listing import ListedSource, NamedFiles
 from nbloader.sources.keys.match import has_image_suffix
 from nbloader.sources.keys.namesakes import is_named_as_images, is_named_as_masks
 from nbloader.sources.keys.split_names import NO_SPLIT, TEST, is_plain_split
-from nbloader.sources.keys.splits import split_folders
+from nbloader.sources.keys.splits import split_folders, split_folders_of
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.model.reading import Holds, Reading
 from nbloader.sources.survey import label_readings
@@ -37,7 +37,7 @@ from nbloader.sources.survey import label_readings
 
 def class_folders(files: Files, spec: LoaderSpec) -> ClassLayout | None:
     """Returns the class folders, where there are two or more."""
-    splits = split_folders(files.folders_holding(files.images))
+    splits = split_folders_of(files)
     rows = files.images
     if splits.has_pair:
         rows = rows[files.by_folder(rows, splits.number_of) != NO_SPLIT]

@@ -19,7 +19,7 @@ from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, names_no_file
 from nbloader.sources.keys.split_names import TEST, TRAIN, split_of_folder
 from nbloader.sources.keys.splits import (
-    split_folders,
+    split_folders_of,
     splits_of_label_files,
     with_splits_of_names,
 )
@@ -123,7 +123,7 @@ def _require_most_labelled(source: ListedSource, samples: Samples, detection: De
     """Refuses a file that names only a few of the images, as a list of damaged ones does."""
     files = source.files
     rows = files.wanted(files.images, source.spec.replace(split=None))
-    splits = files.by_folder(rows, split_folders(files.folders_holding(files.images)).number_of)
+    splits = files.by_folder(rows, split_folders_of(files).number_of)
     count = int(np.count_nonzero(splits != TEST))
     lacks_training = samples.splits is None or (TRAIN in splits and TRAIN not in samples.splits)
     if 4 * len(samples) < count and lacks_training:

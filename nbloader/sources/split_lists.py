@@ -11,7 +11,7 @@ from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource, NamedFiles, names_no_file
 from nbloader.sources.keys.split_names import NO_SPLIT, TRAIN, VAL
 from nbloader.sources.keys.splits import (
-    split_folders,
+    split_folders_of,
     splits_of_label_files,
 )
 from nbloader.sources.model.reading import NO_FILE, Annotations, ReadOptions
@@ -57,7 +57,7 @@ def _are_splits_known(files: Files, parts: Sequence[Annotations]) -> bool:
         return True
     if set(splits_of_label_files([part.name for part in parts])) - {NO_SPLIT}:
         return True
-    return any(top.number == VAL for top in split_folders(files.folders_holding(files.images)).tops)
+    return any(top.number == VAL for top in split_folders_of(files).tops)
 
 
 def _read_lists(source: ListedSource, group: NamedFiles) -> list[Annotations]:

@@ -80,14 +80,14 @@ def label_readings(source: ListedSource) -> list[Reading]:
 
 def without_arrays_of_labels(files: Files) -> Files:
     """Counts a file such as labels.npy among the other files, where far more images are no such arrays."""
-    if b".npy" not in files.listing.keys.text:
+    keys = files.listing.keys
+    last_letters = np.frombuffer(keys.text, np.uint8)[keys.offsets[files.images + 1] - 1]
+    arrays = files.images[last_letters == ord("y")]  # No other ending of images has that, and it is quick.
+    names = map(posixpath.basename, files.keys(arrays))
+    labels = arrays[np.array([bool(_ARRAY_OF_LABELS.fullmatch(name)) for name in names], bool)]
+    if not 0 < _IMAGES_FOR_AN_ARRAY * len(labels) <= len(files.images):  # Many may be the images' masks.
         return files
-    names = [posixpath.basename(key) for key in files.keys(files.images)]
-    is_labels = np.array([bool(_ARRAY_OF_LABELS.fullmatch(name)) for name in names], bool)
-    if _IMAGES_FOR_AN_ARRAY * np.count_nonzero(is_labels) > len(names):  # Each may be one image's mask.
-        return files
-    others = np.union1d(files.others, files.images[is_labels])
-    return replace(files, images=files.images[~is_labels], others=others)
+    return replace(files, images=np.setdiff1d(files.images, labels), others=np.union1d(files.others, labels))
 
 
 def _told_apart(source: ListedSource, reading: Reading, readings: Sequence[Reading]) -> Reading:

@@ -11,7 +11,7 @@ from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.namesakes import is_named_as_masks
 from nbloader.sources.keys.probing import read_sample, spread
 from nbloader.sources.keys.split_names import NO_SPLIT, loose_splits
-from nbloader.sources.keys.splits import split_folders, steps_of
+from nbloader.sources.keys.splits import split_folders_of, steps_of
 from nbloader.sources.model.notes import left_out
 
 _FOLDERS_TRIED = 16
@@ -63,7 +63,7 @@ def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
 
     Labels would fit those just as well, and the held-out images would then train.
     """
-    splits = split_folders(files.folders_holding(files.images))
+    splits = split_folders_of(files)
     if not splits.has_pair:
         return files, []
     is_divided = files.by_folder(files.images, splits.number_of) != NO_SPLIT

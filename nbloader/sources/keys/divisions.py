@@ -15,7 +15,7 @@ from nbloader.sources.keys.copies import have_same_bytes, twins_among
 from nbloader.sources.keys.files import Files, all_below
 from nbloader.sources.keys.probing import spread
 from nbloader.sources.keys.split_names import TRAIN, is_trainval, parse_name
-from nbloader.sources.keys.splits import SplitFolder, split_folders
+from nbloader.sources.keys.splits import SplitFolder, split_folders_of
 from nbloader.sources.model.notes import left_out
 
 #: More training folders than this are classes, as cat/train/ is.
@@ -28,7 +28,7 @@ _Leaks = dict[SplitFolder, list[SplitFolder]]
 
 def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]]:
     """Leaves out further training folders that hold held-out images, or refuses where each has its own."""
-    layout = split_folders(files.folders_holding(files.images))
+    layout = split_folders_of(files)
     if spec.split == "all" or not 1 < sum(top.number == TRAIN for top in layout.tops) <= _MOST_DIVISIONS:
         return files, []
     rows = {top: files.images[files.lie_in(files.images, top.path)] for top in layout.tops}

@@ -47,7 +47,7 @@ from nbloader.sources.keys.split_names import (
     split_of_file,
     split_of_folder,
 )
-from nbloader.sources.keys.splits import split_folders
+from nbloader.sources.keys.splits import split_folders_of
 from nbloader.sources.model.notes import Note, left_out
 from nbloader.sources.model.reading import NO_FILE, Annotations
 from nbloader.storage.listing import PackedStrings
@@ -172,7 +172,7 @@ class Matcher:
     @cached_property
     def _folder_splits(self) -> np.ndarray:
         """Returns the split that each of the source's folders is named for."""
-        layout = split_folders(self.files.folders_holding(self.files.images))
+        layout = split_folders_of(self.files)
         return np.array(list(map(layout.number_of, self.files.folders)))
 
     def _key(self, row: int) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -89,6 +90,14 @@ class SplitLayout:
 
 
 NO_LAYOUT = SplitLayout({})
+_layouts = WeakKeyDictionary[Files, SplitLayout]()
+
+
+def split_folders_of(files: Files) -> SplitLayout:
+    """Returns the split folders of all the images. Several stages ask, so it is worked out once."""
+    if files not in _layouts:
+        _layouts[files] = split_folders(files.folders_holding(files.images))
+    return _layouts[files]
 
 
 def split_folders(folders: Collection[str]) -> SplitLayout:
@@ -164,7 +173,7 @@ class _Dividing:
     @cached_property
     def whole(self) -> SplitLayout:
         """Holds the split folders of the whole source."""
-        return split_folders(self.files.folders_holding(self.files.images))
+        return split_folders_of(self.files)
 
     @cached_property
     def folders(self) -> list[str]:
