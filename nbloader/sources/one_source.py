@@ -73,7 +73,7 @@ def _read_opened(opened: OpenedSource, spec: LoaderSpec) -> SourceContents:
     else:
         files, about_copy = _files_of(opened, spec), list[Note]()
         if not (spec.asks_for_folders or spec.include):
-            files, about_copy = without_copies(files)
+            files, about_copy = without_copies(files, spec)
         files, about_division = with_one_division(files, spec)
         contents = read_files(files, spec).with_notes([*about_copy, *about_division])
         if isinstance(opened.store, ArchiveAndNeighbours):

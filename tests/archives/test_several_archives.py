@@ -26,8 +26,8 @@ def test_zips_are_splits_and_a_table_beside_them_labels_them(data, published):
     write_zip(data / "train.zip", photos("train/a.jpg train/b.jpg"))
     write_zip(data / "test.zip", photos("test/c.jpg"))
     write_files(data, {"labels.csv": "id,breed\na,pug\nb,husky\n"})
-    expected = {"train/train/a.jpg": "pug", "train/train/b.jpg": "husky"}
-    assert contents(published(data)) == {"train": expected, "test": {"test/test/c.jpg": None}}
+    expected = {"train/a.jpg": "pug", "train/b.jpg": "husky"}
+    assert contents(published(data)) == {"train": expected, "test": {"test/c.jpg": None}}
 
 
 def test_the_labels_may_lie_in_a_zip_of_their_own(data):
@@ -38,8 +38,8 @@ def test_the_labels_may_lie_in_a_zip_of_their_own(data):
     write_zip(data / "annotations_trainval2017.zip", {key: text.encode() for key, text in boxes.items()})
     cat = [("cat", 10, 10, 30, 30)]
     assert contents(data) == {
-        "train": {"train2017/train2017/a.jpg": cat},
-        "val": {"val2017/val2017/b.jpg": cat},
+        "train": {"train2017/a.jpg": cat},
+        "val": {"val2017/b.jpg": cat},
     }
 
 
@@ -50,15 +50,26 @@ def test_a_tar_of_images_beside_one_of_masks_is_no_pair_of_shards(data):
     assert values(data, "mask")[0].unique().tolist() == [0, 1]
 
 
-def test_archives_of_one_name_stay_apart(data):
-    write_zip(data / "cat.zip", {"1.jpg": JPEGS[0]})
-    write_tar(data / "cat.tar", {"1.jpg": JPEGS[1]})
-    write_zip(data / "dog.zip", {"pug/1.jpg": JPEGS[2]})
-    write_zip(data / "dog/pug.zip", {"1.jpg": JPEGS[3]})
-    index = only(data, labels="none")
-    read = {key: index.store.read(index.objects.ref(row)) for row, key in enumerate(index.keys)}
-    keys = ["cat.zip/1.jpg", "cat.tar/1.jpg", "dog.zip/pug/1.jpg", "dog/pug/1.jpg"]
-    assert read == dict(zip(keys, JPEGS, strict=False))
+def test_parts_of_one_folder_are_refused_with_a_way_out_that_works(data):
+    parts = [
+        write_zip(data / f"pets-00{n}.zip", photos(f"pets/cat/{n}.jpg pets/dog/{n}.jpg")) for n in (1, 2)
+    ]
+    with pytest.raises(SourceError, match="give a list"):
+        only(data)
+    assert values(parts, "label") == [0, 1, 0, 1]
+
+
+def test_a_folder_of_another_name_within_each_zip_does_not_join_the_classes(data):
+    for name in ("cat", "dog"):
+        write_zip(data / f"{name}.zip", photos(f"images/{name}.jpg"))
+    assert contents(data) == {None: {"cat/images/cat.jpg": "cat", "dog/images/dog.jpg": "dog"}}
+
+
+def test_a_data_yaml_finds_its_folders_in_zips(data):
+    write_zip(data / "images.zip", photos("images/train/a.jpg __MACOSX/images/._a.jpg"))
+    write_zip(data / "labels.zip", {"labels/train/a.txt": b"0 0.5 0.5 0.5 0.5"})
+    write_files(data, {"data.yaml": "train: images/train\nnames: [cat]\n"})
+    assert contents(data) == {None: {"images/train/a.jpg": [("cat", 0.25, 0.25, 0.75, 0.75)]}}
 
 
 def test_a_damaged_archive_among_them_is_named(data):

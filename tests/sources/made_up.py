@@ -94,3 +94,8 @@ def _contents(index):
         pairs = list(zip(keys, index.labels.to_list(), strict=True))
         return {key: [text for own, text in pairs if own == key] for key in keys}
     return named(index)
+
+
+def distinct_photos(keys):
+    """{key: bytes}, where only the keys that end in the same name are the same picture."""
+    return {key: jpeg + key.rpartition("/")[2].encode() for key, jpeg in photos(keys).items()}

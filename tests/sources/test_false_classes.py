@@ -307,15 +307,19 @@ def test_a_column_of_one_value_does_not_confirm_a_folder(tmp_path):
     assert {"labels": "oct.csv", "label_column": "dme"} in error.choices
 
 
-def test_a_lone_folder_that_is_named_for_images_is_no_class(tmp_path):
-    assert only(written(tmp_path, photos("kana_images/a.jpg kana_images/b.jpg"))).classes == ()
+def test_a_lone_class_may_have_images_in_its_name(tmp_path):
+    root = written(tmp_path, photos("a/real_images/1.jpg b/fake_images/2.jpg"))
+    assert set(only([f"{root}/a", f"{root}/b"]).classes) == {"real_images", "fake_images"}
 
 
 def test_a_second_version_of_each_picture_within_the_classes_is_no_sample(tmp_path):
-    keys = [f"{name}/images/{n}.jpg" for name in ("boat", "car") for n in (1, 2)]
-    root = written(tmp_path, photos(keys + [key.replace("images", "contours") for key in keys]))
+    files = {f"{name}/images/{n}.jpg": scene(n) for name in ("boat", "car") for n in range(10)}
+    drawn = {key.replace("images", "contours"): noisy(image) for key, image in files.items()}
+    root = written(tmp_path, files | drawn)
     choice = refusal(root).choices[0]
-    assert contents(root, **choice) == {None: {key: key.partition("/")[0] for key in keys}}
+    assert contents(root, **choice) == {None: {key: key.partition("/")[0] for key in files}}
+    more = {key.replace("images", "extra"): scene(100 + n) for n, key in enumerate(files)}
+    assert len(only(written(tmp_path / "more", files | more))) == 40
 
 
 def test_a_folder_that_adds_to_anothers_name_is_compared_with_it(tmp_path):

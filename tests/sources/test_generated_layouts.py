@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import nbloader
 from nbloader.errors import NbloaderError
 from nbloader.options.serialize import as_flags, source_words
-from tests.sources.made_up import coco, masks, photos, voc, written
+from tests.sources.made_up import coco, distinct_photos, masks, photos, voc, written
 from tests.sources.sources import find
 from tests.support.widgets import shell_in_this_process
 
@@ -235,7 +235,7 @@ def test_no_copy_of_a_held_out_image_trains(tmp_path_factory, inner, copy_places
             rest = inner.format(kind=kind, name=f"{split[0]}x{n}.jpg")
             for place in ["{split}/{rest}", *copy_places]:
                 pictures.append(Picture(place.format(split=split, other=other, rest=rest), split, kind))
-    files = photos([each.key for each in pictures]) | PLAIN_LABELS[labels](pictures)
+    files = distinct_photos([each.key for each in pictures]) | PLAIN_LABELS[labels](pictures)
     root = written(tmp_path_factory.mktemp("copies"), files)
     for options in outcomes(root, {}):
         if options.get("split") == "all" or options.get("labels") in ("none", "folders"):

@@ -32,7 +32,7 @@ _WHOLE_SOURCE = SplitFolder("", "", TRAIN)
 _STORAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages", "jpg", "jpeg", "png", "photos"}
 _STORAGE_FOLDER = re.compile(
     r"""(jpeg)?(images?|imgs?|data|dataset)([\W_]*(part)?[\W_]*\d+)?
-    | (part|batch|chunk|disk|fold|folder|set|shard|split)[\W_]*\d+
+    | (part|batch|chunk|disk|fold|folder|photos|set|shard|split)[\W_]*\d+
     | group[\W_]*\d{3,}""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -173,7 +173,7 @@ def _is_lone_class(name: str, top: SplitFolder, known: Collection[str], spec: Lo
         return False
     if spec.labels_text == "folders" and not known:
         return True
-    if name.lower() in CONTAINERS or "dataset" in name.lower() or holds_only_files(name):
+    if name.lower() in CONTAINERS or "dataset" in name.lower() or is_storage_folder(name):
         return False
     return name != top.name and not is_plain_split(name)
 

@@ -3,26 +3,29 @@
 import posixpath
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nbloader.errors import Note
+from nbloader.options.spec import LoaderSpec
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.namesakes import is_named_as_masks
 from nbloader.sources.keys.probing import read_sample, spread
 from nbloader.sources.keys.split_names import NO_SPLIT, loose_splits
-from nbloader.sources.keys.splits import split_folders_of, steps_of
+from nbloader.sources.keys.splits import SplitLayout, split_folders_of, steps_of
 from nbloader.sources.model.notes import left_out
 
 _FOLDERS_TRIED = 16
 _NAMES_TRIED = 64
 _TWINS_COMPARED = 4
+_LEAST_SHARE_COPIED = 0.9
 
 
-def without_copies(files: Files) -> tuple[Files, list[Note]]:
+def without_copies(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]]:
     """Returns the files with each image once, and notes on those that are left out."""
     files, about_nested = _without_nested_copy(files)
-    files, about_undivided = _without_undivided_copy(files)
+    files, about_undivided = _without_undivided_copy(files, spec)
     return files, about_nested + about_undivided
 
 
@@ -58,8 +61,8 @@ def _sizes_by_key(files: Files, rows: np.ndarray, top: str) -> dict[str, int]:
     return dict(zip(keys, files.listing.sizes[rows].tolist(), strict=True))
 
 
-def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
-    """Leaves out the images that a script has copied into train/ and val/, where they still lie undivided.
+def _without_undivided_copy(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]]:
+    """Leaves out the folders whose images a script has copied into train/ and val/.
 
     Labels would fit those just as well, and the held-out images would then train.
     """
@@ -68,26 +71,34 @@ def _without_undivided_copy(files: Files) -> tuple[Files, list[Note]]:
         return files, []
     is_divided = files.by_folder(files.images, splits.number_of) != NO_SPLIT
     divided, undivided = files.images[is_divided], files.images[~is_divided]
-    if 4 * len(undivided) < len(divided):
-        return files, []
-    undivided = undivided[files.by_folder(undivided, is_named_as_masks) == 0]  # The user may name those.
-    if not twins_among(files, divided[spread(len(divided), _NAMES_TRIED)], undivided):
+    undivided = undivided[files.by_folder(undivided, partial(_may_hold_companions, spec)) == 0]
+    if not len(undivided) or not twins_among(files, divided[spread(len(divided), _NAMES_TRIED)], undivided):
         return files, []
     twins = twins_among(files, undivided, divided)
-    copies = np.array(list(twins), np.int64)
-    # A few copies that try out a model say nothing of how the rest are divided.
-    in_their_folders = np.isin(files.folder_of[undivided], files.folder_of[copies])
-    if 2 * len(copies) <= np.count_nonzero(in_their_folders) or not have_same_bytes(files, twins):
+    # Whole folders go or stay, since a table's paths into a folder that is half there would be half lost.
+    rows = undivided[np.isin(files.folder_of[undivided], files.folder_of[list(twins)])]
+    if len(twins) < _LEAST_SHARE_COPIED * len(rows) or not have_same_bytes(files, twins):
         return files, []
 
-    paths = {posixpath.splitext(key)[0] for key in files.keys(copies)}
-    is_own = [posixpath.splitext(key)[0] in paths for key in files.keys(files.others)]
-    own_files = files.others[np.array(is_own, bool)]
+    is_copied = np.isin(rows, list(twins))
+    copied, rest = files.keys(rows[is_copied]), files.keys(rows[~is_copied])
+    notes = left_out("image", "whose copy is in a split", copied, warning=False, code="copy")
+    notes += left_out("image", "that no split has a copy of", rest)
+    others = np.setdiff1d(files.others, _copied_label_files(files, rows, splits))
+    return replace(files, images=np.setdiff1d(files.images, rows), others=others), notes
+
+
+def _may_hold_companions(spec: LoaderSpec, folder: str) -> bool:
+    named = [each for each in (spec.masks, spec.pairs) if isinstance(each, str)]
+    return is_named_as_masks(folder) or not set(named).isdisjoint(folder.split("/"))
+
+
+def _copied_label_files(files: Files, images: np.ndarray, splits: SplitLayout) -> list[int]:
+    """Returns the rows of files such as a.xml beside these images, which were copied along with them."""
+    paths = {posixpath.splitext(key)[0] for key in files.keys(images)}
+    is_beside = np.array([posixpath.splitext(key)[0] in paths for key in files.keys(files.others)], bool)
     is_divided = files.by_folder(files.others, splits.number_of) != NO_SPLIT
-    own_files = np.array(list(twins_among(files, own_files, files.others[is_divided])), np.int64)
-    images, others = np.setdiff1d(files.images, copies), np.setdiff1d(files.others, own_files)
-    notes = left_out("image", "whose copy is in a split", files.keys(copies), warning=False, code="copy")
-    return replace(files, images=images, others=others), notes
+    return list(twins_among(files, files.others[is_beside], files.others[is_divided]))
 
 
 def twins_among(files: Files, rows: np.ndarray, others: np.ndarray) -> dict[int, int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbloader.errors import Note, SourceError
 from nbloader.options.spec import LoaderSpec
-from nbloader.sources.keys.copies import have_same_bytes, twins_among
+from nbloader.sources.keys.copies import are_copies, have_same_bytes, twins_among
 from nbloader.sources.keys.files import Files, all_below
 from nbloader.sources.keys.probing import spread
 from nbloader.sources.keys.split_names import TRAIN, is_trainval, parse_name
@@ -20,7 +20,9 @@ from nbloader.sources.model.notes import left_out
 
 #: More training folders than this are classes, as cat/train/ is.
 _MOST_DIVISIONS = 24
-_NAMES_COMPARED = 64
+_NAMES_COMPARED, _PICTURES_COMPARED = 64, 8
+#: So much of a held-out folder lies in the training folder of another division, and in one of everything.
+_SHARE_IN_A_RIVAL, _SHARE_IN_A_WHOLE = 0.25, 0.75
 
 _RowsByFolder = dict[SplitFolder, np.ndarray]
 _Leaks = dict[SplitFolder, list[SplitFolder]]
@@ -32,16 +34,15 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
     if spec.split == "all" or not 1 < sum(top.number == TRAIN for top in layout.tops) <= _MOST_DIVISIONS:
         return files, []
     rows = {top: files.images[files.lie_in(files.images, top.path)] for top in layout.tops}
-    leaks = _leaks(files, rows)
-    if not leaks:
+    leaks = _leaks(files, rows, _SHARE_IN_A_RIVAL)
+    if not leaks or _are_all_one_picture(files):
         return files, []
     wanted = files.wanted(files.images, spec.replace(split=None))
     unwanted = [top for top in rows if not np.isin(rows[top], wanted).any()]
     if 0 < len(unwanted) < len(rows):  # `include` has chosen, and the other folders must not become classes.
         return with_one_division(_without(files, unwanted), spec)
     divisions = _divisions(rows, leaks)
-    needless = sorted({top for others in leaks.values() for top in others})
-    if any(training in needless for training, *_ in divisions):
+    if any(training in _leaking(leaks) for training, *_ in divisions):
         held_out, other = next(iter(leaks.items()))
         raise SourceError(
             f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
@@ -49,6 +50,10 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
             code="several-divisions",
             choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
         )
+    # A few held-out images in a folder of others are a fault of the data, and no reason to lose those.
+    needless = _leaking(_leaks(files, rows, _SHARE_IN_A_WHOLE))
+    if not needless:
+        return files, []
     keys = files.keys(np.concatenate([rows[top] for top in needless]))
     why = f"in {', '.join(top.path for top in needless)}, where held-out images lie too"
     is_expected = all(is_trainval(top.name) for top in needless)
@@ -61,8 +66,8 @@ def _without(files: Files, folders: list[SplitFolder]) -> Files:
     return replace(files, images=images, others=others)
 
 
-def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:
-    """Maps each held-out folder to the training folders that have its images, where its own has not."""
+def _leaks(files: Files, rows: _RowsByFolder, share: float) -> _Leaks:
+    """Maps each held-out folder to the training folders that have this share of it, where its own has not."""
     training = [top for top in rows if top.number == TRAIN]
     held_out_rows = {top: own for top, own in rows.items() if top not in training}
     sampled = {top: own[spread(len(own), _NAMES_COMPARED)] for top, own in held_out_rows.items()}
@@ -73,8 +78,8 @@ def _leaks(files: Files, rows: _RowsByFolder) -> _Leaks:
     leaks = {}
     for held_out, some in sampled.items():
         own = _counterpart(held_out, training)
-        others = [top for top in training if top != own and _are_many_in(twins_in[top], some)]
-        if not others or _are_many_in(twins_in[own], some):
+        others = [top for top in training if top != own and _share_in(twins_in[top], some) > share]
+        if not others or _share_in(twins_in[own], some) > _SHARE_IN_A_RIVAL:
             continue
         twins = twins_in[others[0]]
         if have_same_bytes(files, {row: twins[row] for row in some.tolist() if row in twins}):
@@ -93,8 +98,18 @@ def _counterpart(held_out: SplitFolder, training: list[SplitFolder]) -> SplitFol
     return max(training, key=likeness)
 
 
-def _are_many_in(twins: dict[int, int], held_out: np.ndarray) -> bool:
-    return 4 * sum(row in twins for row in held_out.tolist()) > len(held_out)
+def _share_in(twins: dict[int, int], held_out: np.ndarray) -> float:
+    return sum(row in twins for row in held_out.tolist()) / len(held_out)
+
+
+def _leaking(leaks: _Leaks) -> list[SplitFolder]:
+    return sorted({top for others in leaks.values() for top in others})
+
+
+def _are_all_one_picture(files: Files) -> bool:
+    """Tells a set that was made for a smoke test, in which copies mean nothing."""
+    first, *others = files.images[spread(len(files.images), _PICTURES_COMPARED)].tolist()
+    return all(are_copies(files, first, other) for other in others)
 
 
 def _divisions(rows: _RowsByFolder, leaks: _Leaks) -> list[list[SplitFolder]]:

@@ -22,7 +22,7 @@ from nbloader.sources.keys.files import Files, all_below
 from nbloader.sources.keys.mask_pixels import have_few_values
 from nbloader.sources.keys.namesakes import is_named_as_images, stem_of
 from nbloader.sources.keys.probing import read_sample, spread
-from nbloader.sources.keys.same_pictures import versions_among
+from nbloader.sources.keys.same_pictures import hold_the_same_pictures, versions_among
 from nbloader.sources.keys.split_names import TRAIN, is_plain_split, parse_name
 from nbloader.sources.model.index import index_of
 from nbloader.sources.model.notes import some_of
@@ -59,14 +59,14 @@ def doubt_about(files: Files, layout: ClassLayout) -> SourceError | None:
         return _refusal(files, layout, sizes, f"{some_of(sizes, 4)} are named for the size of their images")
     if versions := versions_among(files, classes):
         return _refusal_of_versions(files, layout, versions)
-    if inner_versions := _versions_within_a_class(files, layout):
-        photos, other = inner_versions
-        why = f"they hold each picture twice, in {photos}/ and in {other}/"
-        return _refusal(files, layout, [], why, {"include": f"*/{photos}/*"}, {"pairs": other})
     if _may_hold_the_classes(layout):
         inner = sorted(set().union(*layout.subfolders_by_class.values()))
         why = f"so may the folders in them, such as {some_of(inner, 4)}"
         return _refusal(files, layout, classes[:4], why, {"labels": "subfolders"})
+    if inner_versions := _versions_within_a_class(files, layout):
+        photos, other = inner_versions
+        why = f"they hold each picture twice, in {photos}/ and in {other}/"
+        return _refusal(files, layout, [], why, {"include": f"*/{photos}/*"}, {"pairs": other})
     if holder := _holder_of_other_classes(files, layout):
         others = [name for name in classes if name != holder]
         return _refusal(
@@ -87,19 +87,15 @@ def doubt_about(files: Files, layout: ClassLayout) -> SourceError | None:
 
 
 def _versions_within_a_class(files: Files, layout: ClassLayout) -> tuple[str, str] | None:
-    """Returns the names of cat/images/ and cat/contours/, where the second repeats the first's names."""
+    """Returns the names of cat/images/ and cat/contours/, where both show the same pictures."""
     photos = next((each for each in layout.names if is_named_as_images(_last_name(each))), None)
     if photos is None or layout.names[photos] in (None, _last_name(photos)):
         return None
 
-    def stems_in(folder: str) -> set[str]:
-        return set(map(stem_of, files.keys(files.images[files.lie_in(files.images, folder)])))
-
-    parent, stems = photos.removesuffix(f"{_last_name(photos)}/"), stems_in(photos)
+    parent = photos.removesuffix(f"{_last_name(photos)}/")
     beside = [each for each in layout.names if each == f"{parent}{_last_name(each)}/" and each != photos]
     for folder in beside[:_NAMES_TRIED]:
-        # images1/ and images2/ may both count from 1.
-        if not is_named_as_images(_last_name(folder)) and 2 * len(stems & stems_in(folder)) > len(stems):
+        if hold_the_same_pictures(files, photos, folder):
             return _last_name(photos), _last_name(folder)
     return None
 

@@ -22,6 +22,7 @@ from nbloader.sources.keys.namesakes import (
     is_named_as_images,
     is_named_as_masks,
     stem_of,
+    stems_at,
     words_of,
 )
 from nbloader.sources.keys.probing import read_sample, spread
@@ -65,6 +66,15 @@ def versions_among(files: Files, classes: Collection[str]) -> list[str]:
             return sorted([*others, name], key=is_named_as_target)
         return []  # One comparison keeps the reads few.
     return []
+
+
+def hold_the_same_pictures(files: Files, folder: str, other: str) -> bool:
+    """Tells whether two folders, each given by its whole path, hold versions of the same pictures."""
+    rows_by_name = []
+    for path in (folder, other):
+        rows = files.images[files.lie_in(files.images, path)][:_NAMES_LOOKED_AT]
+        rows_by_name.append({stem: row for row, stem in stems_at(files, rows).items()})
+    return _share_most(*rows_by_name) and _show_the_same(files, *rows_by_name)
 
 
 def is_far_smaller(files: Files, name: str, other: str) -> bool:

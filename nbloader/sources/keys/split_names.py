@@ -34,6 +34,7 @@ _MAY_BE_SPLIT = re.compile(r"(?i:train|val|test|dev|holdout|trn|tst|entren|trein
 #: Columns of true and false, with the split that true stands for.
 _FLAGS = {f"is{word}": number for word, number in _EXACT.items()}
 _DIVISIONS = ("split", "splits", "partition", "partitions", "subset")
+_WORDS_FOR_A_SPLIT = {*_DIVISIONS, "set", "dataset", "phase", "usage", "fold"}
 _NOT_OF_A_DIVISION = re.compile(r"k?folds?|cv|labels?|class(es)?")
 _SMALL_NUMBER = re.compile(r"(-1|[0-9])(\.0)?")
 _MOST_NAMED_SPLITS = 8
@@ -136,7 +137,7 @@ def implied_training(names: Collection[str]) -> list[str]:
 def splits_beside_plain_name(names: Collection[str]) -> dict[str, int]:
     """Returns the splits of faces and faces_test. Among other folders, blood and blood_test are classes."""
     numbers = {name: parse_name(name)[0] for name in names}
-    held_out = [name for name in names if numbers[name] in (VAL, TEST)]
+    held_out = [name for name in names if numbers[name] in (VAL, TEST) and _PLAIN_WORD.search(name)]
     plain = [name for name in names if numbers[name] == NO_SPLIT]
     if len(plain) != 1 or not held_out or len(held_out) + 1 < len(names):
         return {}
@@ -214,7 +215,11 @@ def is_split_column(name: str, cells: Collection[object]) -> bool:
         return is_named_as_division(name)
     if values and all(map(_is_only_a_split, values)):
         return True
-    return _are_mostly_splits([str(cell) for cell in cells if cell not in ("", None)])
+    if len(values) <= len(SPLITS) and splits_of_siblings(values) is not None:
+        return True
+    # Under any other name, training, evaluation and meeting may be classes.
+    is_named = not _WORDS_FOR_A_SPLIT.isdisjoint(_words(spaced(name)))
+    return is_named and _are_mostly_splits([str(cell) for cell in cells if cell not in ("", None)])
 
 
 def _are_mostly_splits(cells: Sequence[str]) -> bool:

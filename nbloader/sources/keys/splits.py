@@ -229,6 +229,13 @@ def _no_split_folders(dividing: _Dividing) -> SplitLayout | None:
     return NO_LAYOUT
 
 
+def _plain_names_asked_for_as_classes(dividing: _Dividing) -> SplitLayout | None:
+    """crash/ and crash_test/ are two classes where the user says that the folders are."""
+    if not splits_beside_plain_name({top.name for top in dividing.inside.tops}):
+        return None
+    return _asked_for_as_classes(dividing)
+
+
 def _no_other_folders(dividing: _Dividing) -> SplitLayout | None:
     if not dividing.outside and (dividing.are_most_inside or dividing.whole.has_pair):
         return dividing.whole
@@ -308,6 +315,7 @@ def _among_the_included(dividing: _Dividing) -> SplitLayout | None:
 
 _RULES: tuple[Callable[[_Dividing], SplitLayout | None], ...] = (
     _no_split_folders,
+    _plain_names_asked_for_as_classes,
     _no_other_folders,
     _a_pair_with_most_images,
     _images_beside_held_out_ones,
@@ -417,8 +425,8 @@ def with_splits_of_names(samples: Samples) -> Samples:
     if np.count_nonzero(splits != NO_SPLIT) < _LEAST_SHARE_NAMED * len(names):
         return samples
     note = Note("The splits are those in the images' names.", code="split-names", choices=[{"split": "all"}])
-    samples = replace(samples, splits=splits).with_notes([note])
-    return samples.only(splits != NO_SPLIT, "whose name gives no split", warning=True, code="no-split")
+    # An image whose name gives no split is not held out.
+    return replace(samples, splits=np.maximum(splits, TRAIN)).with_notes([note])
 
 
 def _name_without_numbers(key: str) -> str:

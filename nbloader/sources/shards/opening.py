@@ -32,6 +32,7 @@ PARQUET = ".parquet"
 MOST_SHARDS_IN_RANGE = 100_000
 _RANGE = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)")
 _BRACES = re.compile(r"\{[0-9]+\.\.[0-9]+\}|\{[^{}]*,[^{}]*\}")
+_ARCHIVE_ENDING = re.compile(rf"(?i)({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$")
 _PACKED_SUFFIXES = (*ARCHIVE_SUFFIXES, PARQUET)
 _OTHER_ARCHIVES = (".7z", ".rar", ".gz", ".bz2", ".xz", ".zst")
 #: A source whose path and keys hold none of these is plain files.
@@ -141,19 +142,47 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
 
 
 def _are_images_and_labels(tars: Sequence[str]) -> bool:
-    """Tells images.tar beside annotations.tar from shards, each of which holds whole samples."""
-    return any(map(is_named_as_images, tars)) and any(map(is_named_as_masks, tars))
+    """Tells images.tar beside annotations.tar from shards, which are numbered and hold whole samples."""
+    names = [name for name in tars if not re.search(r"\d{3}", name)]
+    return any(map(is_named_as_images, names)) and any(map(is_named_as_masks, names))
 
 
 def _several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> OpenedSource:
     """Reads each archive as a folder of its name, so that one may be a class, a split or the labels."""
-    archives = [ArchiveStore(files.store, files.listing.ref(row), spec) for row in rows.tolist()]
     text = f"Each of the {counted(len(rows), 'archive')} is read as a folder of its name."
     notes = [Note(text, files.keys(rows), code="archives-as-folders")]
-    for archive in archives:
-        notes += _member_notes(Files.of(archive, archive.members.listing), archive, spec)
-    store = MountedArchives(files.store, archives, files.listing.take(np.setdiff1d(files.others, rows)))
+    mounts: dict[str, ArchiveStore] = {}
+    for ref in map(files.listing.ref, rows.tolist()):
+        whole = ArchiveStore(files.store, ref, spec)
+        members = Files.of(whole, whole.list())
+        notes += _member_notes(members, whole, spec)
+        folder, inside = _folder_for(ref.key, members)
+        for other, archive in mounts.items():
+            if f"{folder}/".startswith(f"{other}/") or other.startswith(f"{folder}/"):
+                raise SourceError(
+                    f"{whole.archive_url} and {archive.archive_url} would unpack into one folder. Name one "
+                    "of them as the source, or give a list of those that belong together.",
+                    code="several-archives",
+                )
+        mounts[folder] = ArchiveStore(files.store, ref, spec, inside)
+        mounts[folder].list()  # It shares the index while `whole` still holds that.
+    store = MountedArchives(files.store, mounts, files.listing.take(np.setdiff1d(files.others, rows)))
     return OpenedSource(store, store.list(), tuple(notes))
+
+
+def _folder_for(key: str, members: Files) -> tuple[str, str]:
+    """Returns the folder that an archive stands for, and the folder within it that is shown there.
+
+    An archive such as pets.zip or pets-001.zip that holds nothing but pets/ stands for that folder.
+    """
+    path = _ARCHIVE_ENDING.sub("", key)
+    above, name = path[: path.rfind("/") + 1], path.rpartition("/")[2]
+    visible = np.union1d(members.images, members.others)
+    tops = {folder.partition("/")[0] for folder in members.folders_holding(visible)}
+    top = min(tops, default="")
+    if len(tops) == 1 and top and re.match(rf"{re.escape(top)}([\W_]|$)", name):
+        return above + top, top
+    return path, ""
 
 
 def _are_illustrations(files: Files, archives: np.ndarray, tables: np.ndarray, spec: LoaderSpec) -> bool:

@@ -1,15 +1,12 @@
 """A folder of several archives, as if each were unpacked into a folder of its own name."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 
-from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, ArchiveStore
+from nbloader.storage.archives.store import ArchiveStore
 from nbloader.storage.listing import Listing, ObjectRef
 from nbloader.storage.store import Store, StoreWrapper
-
-_ENDING = re.compile(rf"({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$", re.IGNORECASE)
 
 
 class MountedArchives(StoreWrapper):
@@ -17,14 +14,13 @@ class MountedArchives(StoreWrapper):
 
     Args:
         folder: The store in which the archives lie.
-        archives: A store for each of them.
+        archives: The store that each folder stands for. None of those folders lies in another.
         neighbours: The folder's other files. One of them wins over a member of the same key.
     """
 
-    def __init__(self, folder: Store, archives: Sequence[ArchiveStore], neighbours: Listing) -> None:
+    def __init__(self, folder: Store, archives: Mapping[str, ArchiveStore], neighbours: Listing) -> None:
         super().__init__(folder)
-        names = _folder_names([each.archive.key for each in archives])
-        self._archives = dict(zip(names, archives, strict=True))
+        self._archives = dict(archives)
         self._neighbours = neighbours
         self._neighbour_keys = frozenset(neighbours.keys)
 
@@ -44,7 +40,7 @@ class MountedArchives(StoreWrapper):
         neighbours = self._neighbours
         refs = {neighbours.keys[row]: neighbours.ref(row) for row in range(len(neighbours))}
         for name, archive in self._archives.items():
-            members = archive.members.listing
+            members = archive.list()
             for ref in map(members.ref, range(len(members))):
                 key = f"{name}/{ref.key}"
                 refs.setdefault(key, ref._replace(key=key))
@@ -70,11 +66,3 @@ class MountedArchives(StoreWrapper):
     def url(self, key: str) -> str:
         store, inner = self._located(key)
         return store.url(inner)
-
-
-def _folder_names(keys: Sequence[str]) -> list[str]:
-    """Returns each archive's key without its ending, unless that is another's name or folder too."""
-    names = [_ENDING.sub("", key) for key in keys]
-    uses = Counter(names)
-    uses.update({key[: slash.start()] for key in keys for slash in re.finditer("/", key)})
-    return [name if uses[name] == 1 else key for name, key in zip(names, keys, strict=True)]
