@@ -7,7 +7,7 @@ import nbloader
 from nbloader.errors import SourceError
 from tests.archives.loading import JPEGS, PETS, values
 from tests.sources.made_up import coco, contents, photos, stripes
-from tests.sources.sources import only
+from tests.sources.sources import only, refusal
 from tests.support.archives import write_tar, write_zip
 from tests.support.batches import KEYED, by_key
 from tests.support.images import encoded, write_files
@@ -77,3 +77,10 @@ def test_a_damaged_archive_among_them_is_named(data):
     write_files(data, {"dog.zip": b"<html>Please sign in</html>"})
     with pytest.raises(SourceError, match=r"dog\.zip.* not a zip"):
         only(data)
+
+
+def test_zips_with_folders_of_their_own_are_not_taken_for_classes(data):
+    write_zip(data / "flowers.zip", photos("rose/a.jpg tulip/b.jpg"))
+    write_zip(data / "pets.zip", photos("cat/c.jpg dog/d.jpg"))
+    classes = [only(data, **choice).classes for choice in refusal(data).choices]
+    assert classes == [("cat", "dog", "rose", "tulip"), ("flowers", "pets"), ()]

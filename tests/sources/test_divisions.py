@@ -93,17 +93,9 @@ def table(tmp_path, header, cells):
     )
 
 
-@pytest.mark.parametrize(
-    ("column", "cells", "test"),
-    [
-        ("partition", "train train test_seen test_unseen", ["c", "d"]),
-        ("test", "0 0 0 1", ["d"]),
-        ("train", "True True True False", ["d"]),
-    ],
-)
-def test_a_column_holds_rows_out_in_its_own_words(tmp_path, column, cells, test):
-    splits = names_by_split(table(tmp_path, f"file,label,{column}", cells.split()))
-    assert splits == {"train": sorted(set("abcd") - set(test)), "test": test}
+def test_a_column_may_have_several_kinds_of_test(tmp_path):
+    root = table(tmp_path, "file,label,partition", ["train", "train", "test_seen", "test_unseen"])
+    assert names_by_split(root) == {"train": ["a", "b"], "test": ["c", "d"]}
 
 
 def test_a_further_value_in_a_column_of_splits_is_left_out(tmp_path):

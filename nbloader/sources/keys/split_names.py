@@ -189,18 +189,6 @@ def flagged_split(name: str) -> int:
     return _FLAGS.get("".join(word for word in _words(name) if word not in _FILLERS), NO_SPLIT)
 
 
-def split_of_bare_flag(name: str, cells: Collection[object]) -> int:
-    """Returns the split that a column such as `test` marks with true, if it is as rare as that split is."""
-    number = split_number(name)
-    if number == NO_SPLIT:
-        return NO_SPLIT
-    counts = Counter(str(cell).lower() for cell in cells)
-    true, false = (sum(counts[word] for word in words) for words in (_TRUE, _FALSE))
-    if not (true and false) or true + false < len(cells) or (true > false) != (number == TRAIN):
-        return NO_SPLIT
-    return number
-
-
 def is_numbered_column(name: str, cells: Iterable[object]) -> bool:
     """Tells whether a column of splits numbers them, and is no flag of 0 and 1."""
     return flagged_split(name) == NO_SPLIT and are_split_numbers(cells)
@@ -251,8 +239,7 @@ def splits_of_column(
     hold something else, as one of vehicles may start with many trains. `place` says where a row stands.
     """
     plain_name, values = "".join(_words(name)), set(cells) - {""}
-    flagged = max(flagged_split(name), split_of_bare_flag(name, cells))
-    if flagged != NO_SPLIT:
+    if (flagged := flagged_split(name)) != NO_SPLIT:
         numbers = _flagged_splits(name, cells, flagged)
     elif are_split_numbers(values):
         numbers = _numbered_splits(name, cells, file_name)

@@ -416,7 +416,8 @@ def spellings(counts: Mapping[str, int], given: Sequence[str]) -> tuple[dict[str
     """
     by_folded = defaultdict(list)
     for name in sorted(counts, key=lambda name: (name not in given, -counts[name], name)):
-        folded = " ".join(composed(name).casefold().rstrip(".").replace("_", " ").split())
+        words = re.split(r"\s+|(?<=[^\W_])_(?=[^\W_])", composed(name).casefold().rstrip(".").strip())
+        folded = " ".join(words)
         by_folded[folded if len(folded) > 1 else composed(name)].append(name)
     class_of = {
         name: composed(name if name in given else names[0]) for names in by_folded.values() for name in names

@@ -9,12 +9,10 @@ from nbloader.sources.keys.listing import ListedSource
 from nbloader.sources.keys.match import has_image_suffix
 from nbloader.sources.keys.namesakes import stem_of
 from nbloader.sources.keys.split_names import (
-    NO_SPLIT,
     are_split_numbers,
     is_named_as_division,
     is_numbered_column,
     is_split_column,
-    split_of_bare_flag,
     splits_of_column,
 )
 from nbloader.sources.model.labels import NoLabels
@@ -139,18 +137,7 @@ def split_column_of(table: Table, key: str, options: ReadOptions) -> str | None:
         for name in names
         if is_split_column(name, _split_cells(table, name, key)) or is_numbers_of_division(table, name)
     ]
-    if not found:
-        return _bare_flag(table, names)
-    return min(found, key=lambda name: meaning_of(name) != "split")
-
-
-def _bare_flag(table: Table, names: Sequence[str]) -> str | None:
-    """Returns a column of true and false such as `test`. With no column of labels, it may be a class."""
-    if not any(meaning_of(name) in LABEL_NAMES for name in table.columns):
-        return None
-    numbers = {name: split_of_bare_flag(name, table.sample[name]) for name in names}
-    flags = [name for name in names if numbers[name] != NO_SPLIT]
-    return min(flags, key=numbers.__getitem__, default=None)  # That of train holds out all the others.
+    return min(found, key=lambda name: meaning_of(name) != "split", default=None)
 
 
 def _split_cells(table: Table, name: str, key: str) -> list[Cell]:

@@ -12,16 +12,16 @@ from nbloader.errors import Note, SourceError
 from nbloader.formatting import counted
 from nbloader.options.spec import LoaderSpec
 from nbloader.sources.keys.files import Files, OpenedSource, glob_matcher
-from nbloader.sources.keys.namesakes import is_named_as_images, is_named_as_masks
 from nbloader.sources.model.notes import some_of
 from nbloader.sources.shards.beside import with_neighbours
 from nbloader.sources.shards.contents import ShardContents
 from nbloader.sources.shards.manifest import JOB, MANIFEST, listed
+from nbloader.sources.shards.member_notes import ending_in, member_notes
 from nbloader.sources.shards.parquet import holds_images, parquet_contents
+from nbloader.sources.shards.several_archives import are_images_and_labels, several_archives
 from nbloader.sources.shards.versions import one_version
-from nbloader.sources.shards.webdataset import archive_notes, webdataset_contents
-from nbloader.storage.archives.members import FAULTS, UNPACK, Storage, storage_of
-from nbloader.storage.archives.mounted import MountedArchives
+from nbloader.sources.shards.webdataset import webdataset_contents
+from nbloader.storage.archives.members import UNPACK
 from nbloader.storage.archives.readers import for_each
 from nbloader.storage.archives.store import ARCHIVE_SUFFIXES, TAR_SUFFIXES, ArchiveStore, archive_inside
 from nbloader.storage.listing import Listing, ObjectRef
@@ -32,7 +32,6 @@ PARQUET = ".parquet"
 MOST_SHARDS_IN_RANGE = 100_000
 _RANGE = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)")
 _BRACES = re.compile(r"\{[0-9]+\.\.[0-9]+\}|\{[^{}]*,[^{}]*\}")
-_ARCHIVE_ENDING = re.compile(rf"(?i)({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$")
 _PACKED_SUFFIXES = (*ARCHIVE_SUFFIXES, PARQUET)
 _OTHER_ARCHIVES = (".7z", ".rar", ".gz", ".bz2", ".xz", ".zst")
 #: A source whose path and keys hold none of these is plain files.
@@ -101,22 +100,18 @@ def _is_written(listing: Listing) -> bool:
     return any(listed(listing, name) for name in (MANIFEST, JOB))
 
 
-def _ending_in(suffixes: str | tuple[str, ...], files: Files) -> np.ndarray:
-    return files.others[[key.lower().endswith(suffixes) for key in files.keys(files.others)]]
-
-
 def _has_samples(files: Files, spec: LoaderSpec) -> bool:
     """Tells whether files are samples as they lie. With a decoder, `include` says which are."""
     if len(files.images) or not (spec.decoder and spec.include):
         return bool(len(files.images))
-    loose = files.keys(np.setdiff1d(files.others, _ending_in(_PACKED_SUFFIXES, files)))
+    loose = files.keys(np.setdiff1d(files.others, ending_in(_PACKED_SUFFIXES, files)))
     globs = [spec.include] if isinstance(spec.include, str) else spec.include
     return any(any(map(glob_matcher(glob), loose)) for glob in globs)
 
 
 def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> OpenedSource:
     files = Files.of(store, listing)
-    zips, tars, tables = (_ending_in(suffixes, files) for suffixes in (".zip", TAR_SUFFIXES, PARQUET))
+    zips, tars, tables = (ending_in(suffixes, files) for suffixes in (".zip", TAR_SUFFIXES, PARQUET))
     archives = np.union1d(zips, tars)
     if _has_samples(files, spec) and not _are_illustrations(files, archives, tables, spec):
         return OpenedSource(store, listing)
@@ -128,8 +123,8 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
         note = Note(f"The folder's images are in one archive, so {ref.key} is read in its place.")
         opened = opened._replace(notes=(note, *opened.notes))
         return with_neighbours(opened, store, listing.take(np.setdiff1d(files.others, archives)))
-    if len(zips) or _are_images_and_labels(files.keys(tars)):
-        return _several_archives(files, archives, spec)
+    if len(zips) or are_images_and_labels(files.keys(tars)):
+        return several_archives(files, archives, spec)
     rows = tars if len(tars) else tables  # img2dataset puts a table of captions beside each tar
     if not len(rows):
         return OpenedSource(store, listing)
@@ -139,50 +134,6 @@ def _folder_with_archives(store: Store, listing: Listing, spec: LoaderSpec) -> O
             f"{store.url(inner[0]).rpartition('/')[0]}, or give a list of such folders as the source."
         )
     return OpenedSource(store, listing, shards=rows)
-
-
-def _are_images_and_labels(tars: Sequence[str]) -> bool:
-    """Tells images.tar beside annotations.tar from shards, which are numbered and hold whole samples."""
-    names = [name for name in tars if not re.search(r"\d{3}", name)]
-    return any(map(is_named_as_images, names)) and any(map(is_named_as_masks, names))
-
-
-def _several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> OpenedSource:
-    """Reads each archive as a folder of its name, so that one may be a class, a split or the labels."""
-    text = f"Each of the {counted(len(rows), 'archive')} is read as a folder of its name."
-    notes = [Note(text, files.keys(rows), code="archives-as-folders")]
-    mounts: dict[str, ArchiveStore] = {}
-    for ref in map(files.listing.ref, rows.tolist()):
-        whole = ArchiveStore(files.store, ref, spec)
-        members = Files.of(whole, whole.list())
-        notes += _member_notes(members, whole, spec)
-        folder, inside = _folder_for(ref.key, members)
-        for other, archive in mounts.items():
-            if f"{folder}/".startswith(f"{other}/") or other.startswith(f"{folder}/"):
-                raise SourceError(
-                    f"{whole.archive_url} and {archive.archive_url} would unpack into one folder. Name one "
-                    "of them as the source, or give a list of those that belong together.",
-                    code="several-archives",
-                )
-        mounts[folder] = ArchiveStore(files.store, ref, spec, inside)
-        mounts[folder].list()  # It shares the index while `whole` still holds that.
-    store = MountedArchives(files.store, mounts, files.listing.take(np.setdiff1d(files.others, rows)))
-    return OpenedSource(store, store.list(), tuple(notes))
-
-
-def _folder_for(key: str, members: Files) -> tuple[str, str]:
-    """Returns the folder that an archive stands for, and the folder within it that is shown there.
-
-    An archive such as pets.zip or pets-001.zip that holds nothing but pets/ stands for that folder.
-    """
-    path = _ARCHIVE_ENDING.sub("", key)
-    above, name = path[: path.rfind("/") + 1], path.rpartition("/")[2]
-    visible = np.union1d(members.images, members.others)
-    tops = {folder.partition("/")[0] for folder in members.folders_holding(visible)}
-    top = min(tops, default="")
-    if len(tops) == 1 and top and re.match(rf"{re.escape(top)}([\W_]|$)", name):
-        return above + top, top
-    return path, ""
 
 
 def _are_illustrations(files: Files, archives: np.ndarray, tables: np.ndarray, spec: LoaderSpec) -> bool:
@@ -212,28 +163,13 @@ def _are_illustrations(files: Files, archives: np.ndarray, tables: np.ndarray, s
 def _archive(store: ArchiveStore, spec: LoaderSpec, may_have_siblings: bool) -> OpenedSource:
     listing = store.list()
     files = Files.of(store, listing)
-    inner = files.keys(_ending_in(_PACKED_SUFFIXES, files))
+    inner = files.keys(ending_in(_PACKED_SUFFIXES, files))
     if len(inner) and not _has_samples(files, spec):
         raise archive_inside(store.root, some_of(inner, 3))
     if store.root == store.archive_url and _is_shard(store, files, spec, may_have_siblings):
         _refuse_written(store.outer, store.archive)
         return _only_shards(store.outer, [store.archive])
-    return OpenedSource(store, listing, tuple(_member_notes(files, store, spec)))
-
-
-def _member_notes(files: Files, store: ArchiveStore, spec: LoaderSpec) -> list[Note]:
-    """Tells of the members that are not read as they stand: links, repeats, archives and faulty ones."""
-    visible = np.union1d(files.images, files.others)
-    repeated = store.within(store.members.repeated)
-    if repeated:
-        repeated = sorted(set(repeated).intersection(files.keys(visible)))
-    notes = archive_notes(store.root, store.within(store.members.links), repeated, (), spec)
-    if nested := list(files.keys(_ending_in(ARCHIVE_SUFFIXES, files))):
-        text = (
-            f"Ignored {counted(len(nested), 'archive')} inside this one. To read them, unpack the outer one."
-        )
-        notes.append(Note(text, nested, warning=True))
-    return notes + _fault_notes(files, files.images if len(files.images) else visible)
+    return OpenedSource(store, listing, tuple(member_notes(files, store, spec)))
 
 
 def _is_from_img2dataset(store: ArchiveStore) -> bool:
@@ -242,21 +178,6 @@ def _is_from_img2dataset(store: ArchiveStore) -> bool:
     with suppress(SourceError):
         return bool(found and store.outer.stat(f"{found[1]}_stats.json"))
     return False
-
-
-def _fault_notes(files: Files, rows: np.ndarray) -> list[Note]:
-    """Tells of the members that cannot be read, and refuses an archive in which most cannot."""
-    notes, storage = [], storage_of(files.listing)[rows]
-    for kind in np.intersect1d(storage, list(FAULTS)).tolist():
-        keys, (cause, fix) = files.keys(rows[storage == kind]), FAULTS[Storage(kind)]
-        text = f"{files.store.url(keys[0])} cannot be read: {cause}."
-        if len(keys) > 1:
-            text += f" The same holds for {counted(len(keys) - 1, 'other member')}."
-        text += f" {fix}"
-        if len(keys) > len(rows) / 2:
-            raise SourceError(text)
-        notes.append(Note(f'{text} on_error="skip" leaves such images out.', keys, warning=True))
-    return notes
 
 
 def _is_shard(store: ArchiveStore, files: Files, spec: LoaderSpec, may_have_siblings: bool) -> bool:
