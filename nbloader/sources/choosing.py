@@ -1,7 +1,7 @@
 """Takes one of the readings that `detect` has made of a source, or refuses it with each as a choice."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,7 +30,8 @@ class Detection:
         notes: What else the source seems to hold.
         passed_over: The readings that class folders were preferred to.
         are_folders_doubtful: Whether their names or their lack of photos leave a table as likely.
-        ways_out: The choices for the folders that gave way to label files, in case those are refused.
+        ways_out: Gives the choices for folders that gave way to label files, in case those are refused. It
+            may read pictures, so it is called only then.
     """
 
     options: Keywords = field(default_factory=dict)
@@ -38,7 +39,7 @@ class Detection:
     notes: Sequence[Note] = ()
     passed_over: Sequence[Reading] = ()
     are_folders_doubtful: bool = False
-    ways_out: Sequence[Keywords] = ()
+    ways_out: Callable[[], Sequence[Keywords]] = tuple
 
 
 class SeveralReadings(SourceError):

@@ -6,6 +6,7 @@ Class folders stay the labels, unless something shows that they are none. Otherw
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,12 @@ from nbloader.sources.companions.discovery import (
     refuse_unpaired_masks,
 )
 from nbloader.sources.companions.unnamed_pairs import refuse_second_images, refuse_unnamed_pairs
-from nbloader.sources.folders_or_files import beside_class_folders, class_folders, lists_the_masks
-from nbloader.sources.keys.false_classes import doubt_about
+from nbloader.sources.folders_or_files import (
+    beside_class_folders,
+    choices_for_folders,
+    class_folders,
+    lists_the_masks,
+)
 from nbloader.sources.keys.files import Files
 from nbloader.sources.keys.listing import ListedSource
 from nbloader.sources.model.reading import Holds
@@ -68,10 +73,7 @@ def _detect_targets(source: ListedSource, included: Files) -> Detection:
     detection = one_of(source, [*masks, *labels])
     if layout is None or masks:
         return detection
-    doubt = doubt_about(source.files, layout)
-    choices = [{"labels": "folders"}] if doubt is None else doubt.choices
-    # Under any other choice the label files would be found again.
-    return replace(detection, ways_out=[each for each in choices if "labels" in each or "masks" in each])
+    return replace(detection, ways_out=partial(choices_for_folders, source.files, layout))
 
 
 def _masks_in_a_table(source: ListedSource, included: Files) -> Detection | None:

@@ -63,7 +63,7 @@ def beside_class_folders(source: ListedSource, layout: ClassLayout, masks: list[
     labels = [each for each in readings if each.holds > Holds.IDS]
     if _give_way(source.files, layout, masks, labels):
         return None
-    if are_named_as_sources(layout.classes):
+    if readings and are_named_as_sources(layout.classes):
         _refuse_a_file_for_each_image(source.files, layout, readings)
     mask_rows: np.ndarray | tuple[()] = ()
     if masks:
@@ -71,6 +71,15 @@ def beside_class_folders(source: ListedSource, layout: ClassLayout, masks: list[
         mask_rows = np.concatenate([each.rows for each in masks])
     unused = [*masks, *labels]
     return Detection({}, mask_rows, offer(source, unused), unused, _are_doubtful(layout))
+
+
+def choices_for_folders(files: Files, layout: ClassLayout) -> list[Keywords]:
+    """Returns the ways to read folders that gave way to label files, for when those are refused."""
+    doubt = doubt_about(files, layout)
+    if doubt is None:
+        return [{"labels": "folders"}]
+    # Under any other choice the label files would be found again.
+    return [each for each in doubt.choices if "labels" in each or "masks" in each]
 
 
 def _give_way(files: Files, layout: ClassLayout, masks: list[Reading], labels: list[Reading]) -> bool:
@@ -174,6 +183,8 @@ def _have_splits_and_labels(files: Files, layout: ClassLayout, readings: Sequenc
 
     A file beside each image does not show that, since cat/train/ may have one too.
     """
+    if not readings:
+        return False
     tops = {f"{layout.bases[folder]}{name}/" for folder, name in layout.names.items()}
     above_splits = {top.above for top in split_folders(list(layout.names)).tops}
     with_boxes = []

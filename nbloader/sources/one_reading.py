@@ -114,7 +114,7 @@ def _with_way_out(error: SourceError, detection: Detection) -> SourceError:
     is_about_splits = {"split": "all"} in error.choices  # The splits are read under any labels.
     has_way_out = is_about_splits or any("labels" in choice for choice in error.choices)
     if "labels" in detection.options and not has_way_out:
-        error.choices += [dict(each) for each in detection.ways_out if each != {"labels": "none"}]
+        error.choices += [dict(each) for each in detection.ways_out() if each != {"labels": "none"}]
         error.choices.append({"labels": "none"})
     return error
 

@@ -24,21 +24,24 @@ def lists_of_splits(source: ListedSource, parts: Sequence[Annotations]) -> list[
     """Returns the one set of lists that holds images out, if any. `parts` are the labels that were read."""
     if not len(source.files.others) or source.spec.split == "all" or _are_splits_known(source.files, parts):
         return []
-    # A glob for each image's own file, such as *.txt, also fits the lists.
-    read = {row for part in parts if part.name for row in part.read}
-    groups = [group for group in split_lists(source) if read.isdisjoint(group.rows.tolist())]
-    groups = [group for group in groups if _is_named(group, source)] or groups
-    labelled = {row for part in parts for row in np.asarray(part.rows).tolist()} if groups else set()
+    groups = _unread_groups(source, parts)
     divisions: dict[frozenset[int], list[Annotations]] = {}
     for group in groups[:_MOST_COMPARED]:
         lists = _read_lists(source, group)
         held_out = _held_out_rows(lists)
-        # Lists may be about other images than the labels are, such as augmented copies.
-        if held_out and (not parts or _name_any_of(labelled, lists)):
+        if held_out and not _are_about_other_images(lists, parts):
             divisions.setdefault(held_out, lists)
     if len(divisions) > 1:
         raise _several_divisions(source, groups)
     return [replace(each, notes=()) for lists in divisions.values() for each in lists]
+
+
+def _unread_groups(source: ListedSource, parts: Sequence[Annotations]) -> list[NamedFiles]:
+    """Returns the sets of lists that were not read as labels. One that the user has named stands alone."""
+    # A glob for each image's own file, such as *.txt, also fits the lists.
+    read = {row for part in parts if part.name for row in part.read}
+    groups = [group for group in split_lists(source) if read.isdisjoint(group.rows.tolist())]
+    return [group for group in groups if _is_named(group, source)] or groups
 
 
 def _is_named(group: NamedFiles, source: ListedSource) -> bool:
@@ -47,8 +50,13 @@ def _is_named(group: NamedFiles, source: ListedSource) -> bool:
     return isinstance(labels, tuple) and set(group.keys) <= set(labels)
 
 
-def _name_any_of(rows: set[int], lists: Sequence[Annotations]) -> bool:
-    return any(not rows.isdisjoint(set(np.asarray(each.rows).tolist()) - {NO_FILE}) for each in lists)
+def _are_about_other_images(lists: Sequence[Annotations], parts: Sequence[Annotations]) -> bool:
+    """Tells whether the lists name none of the labelled images, as those of augmented copies do."""
+    if not parts:
+        return False
+    listed = np.concatenate([np.asarray(each.rows) for each in lists])
+    labelled = np.concatenate([np.asarray(each.rows) for each in parts])
+    return not np.isin(listed[listed != NO_FILE], labelled).any()
 
 
 def _are_splits_known(files: Files, parts: Sequence[Annotations]) -> bool:

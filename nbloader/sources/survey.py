@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbloader.errors import Keywords
-from nbloader.sources.keys.files import Files
+from nbloader.sources.keys.files import Files, glob_for
 from nbloader.sources.keys.label_file import LabelFile
 from nbloader.sources.keys.listing import ListedSource, NamedFiles
 from nbloader.sources.keys.match import has_image_suffix
@@ -132,13 +132,9 @@ def _shortest_for(source: ListedSource, files: NamedFiles) -> str | list[str]:
     if len(keys) == 1:
         return keys[0]
     names = sorted({posixpath.basename(key) for key in keys})
-    if len(names) == 1:
-        short = names[0]
-    elif len(keys) > _PROBES:
-        ending = posixpath.commonprefix([name[::-1] for name in names])[::-1]
-        short = f"{posixpath.commonprefix(names)}*{ending}"
-    else:
+    if len(names) > 1 and len(keys) <= _PROBES:
         return keys
+    short = glob_for(names)
     found = source.find_inside(short)
     return short if found is not None and np.array_equal(found.rows, files.rows) else keys
 

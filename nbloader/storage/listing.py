@@ -1,6 +1,7 @@
 """A listing says what a store holds, in packed arrays."""
 
 import operator
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -45,6 +46,11 @@ class PackedStrings(Sequence[str]):
             shifts = np.repeat(starts[chunk] - ends[:-1], lengths[chunk])
             pieces.append(text[np.arange(ends[0], ends[-1]) + shifts].tobytes())
         return PackedStrings(b"".join(pieces), offsets)
+
+    def row_of(self, string: str) -> int | None:
+        """Returns the row of a string, or None if it is not there. The strings must be sorted."""
+        row = bisect_left(self, string)
+        return row if row < len(self) and self[row] == string else None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

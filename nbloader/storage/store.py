@@ -313,6 +313,35 @@ class StoreWrapper(Store):
         return self.inner.describe_cache()
 
 
+class RoutingStore(Store):
+    """Hands each key to the one of several stores that holds it."""
+
+    @abstractmethod
+    def _located(self, key: str) -> tuple[Store, str]:
+        """Returns the store that holds a key, and the key there."""
+
+    def stat(self, key: str) -> ObjectRef | None:
+        store, inner = self._located(key)
+        ref = store.stat(inner)
+        return ref and ref._replace(key=key)
+
+    def fetch(self, ref: ObjectRef) -> Future[bytes]:
+        store, key = self._located(ref.key)
+        return store.fetch(ref._replace(key=key))
+
+    def peek(self, ref: ObjectRef) -> Future[bytes]:
+        store, key = self._located(ref.key)
+        return store.peek(ref._replace(key=key))
+
+    def read(self, ref: ObjectRef) -> bytes:
+        store, key = self._located(ref.key)
+        return store.read(ref._replace(key=key))
+
+    def url(self, key: str) -> str:
+        store, inner = self._located(key)
+        return store.url(inner)
+
+
 def pieces_of(store: Store, ref: ObjectRef, piece_bytes: int) -> Generator[bytes, None, None]:
     """Yields an object or its span in order, with the next few pieces on their way. No cache keeps them."""
     start, stop = ref.span or (0, ref.size)

@@ -206,7 +206,7 @@ def test_a_mistyped_archive_gets_the_nearest_name(data, published):
 
 def test_zips_of_the_same_classes_are_refused_with_a_way_out_that_works(data):
     sources = [write_zip(data / name, PETS) for name in ("a.zip", "b.zip")]
-    with pytest.raises(SourceError) as refusal:
+    with pytest.raises(SourceError, match=r"'a\.zip', 'b\.zip'.*name one, or give a list") as refusal:
         dataset(data)
     assert values(data, "label", **refusal.value.choices[0]) == [0, 0, 0, 1, 1, 1] * 2
     assert values(sources, "key") == [f"{number}/{key}" for number in range(2) for key in PETS]

@@ -5,14 +5,13 @@ An ordinary source costs no pass over its keys: only its folders and a few neigh
 
 import posixpath
 import re
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from nbloader.sources.companions.pairing import image_names
-from nbloader.sources.keys.files import Files
+from nbloader.sources.keys.files import Files, glob_for
 from nbloader.sources.keys.namesakes import (
     is_named_as_images,
     is_named_as_masks,
@@ -44,9 +43,10 @@ def candidates(files: Files) -> Iterator[tuple[str, bool]]:
             is_lossy = first.lower().endswith((".jpg", ".jpeg"))
             for typed in _typed_for(files, names):
                 yield typed, are_sure and not is_lossy
-    for pattern in _patterns_among_neighbours(files):
+    keys = [files.listing.keys[row] for row in some_neighbours(files.images)]
+    for pattern in _patterns_among_neighbours(keys):
         yield pattern, is_named_as_masks(pattern)
-    for pattern in [*_patterns_with_a_word(files), *_names_in_every_folder(files)]:
+    for pattern in [*_patterns_with_a_word(files, keys), *_names_in_every_folder(keys)]:
         yield pattern, False
 
 
@@ -116,14 +116,6 @@ def _typed_for(files: Files, names: Sequence[str]) -> Iterator[str]:
             yield f"{folder}/{pattern}"
 
 
-def glob_for(names: Sequence[str]) -> str:
-    """Returns the one name, or a glob such as *_labels for the names of several splits."""
-    if len(names) == 1:
-        return names[0]
-    ending = posixpath.commonprefix([name[::-1] for name in names])[::-1]
-    return f"{posixpath.commonprefix(list(names))}*{ending}"
-
-
 def in_each_subfolder(files: Files, typed: str) -> list[str]:
     """Returns a value of `masks` for each folder within the one that `typed` names, with its pattern."""
     folder, slash, pattern = typed.partition("/")
@@ -158,9 +150,8 @@ def _pattern_of(key: str, known: Collection[str]) -> str:
     return f"{stem[:start]}*{stem[stop:]}{suffix}"
 
 
-def _patterns_among_neighbours(files: Files) -> list[str]:
+def _patterns_among_neighbours(keys: Sequence[str]) -> list[str]:
     """Returns patterns such as *_mask.png, or *.png for a.png beside a.jpg."""
-    keys = [files.listing.keys[row] for row in some_neighbours(files.images)]
     patterns = Counter[str]()
     for position, key in enumerate(keys):
         folder = posixpath.dirname(key)
@@ -180,33 +171,27 @@ def _patterns_among_neighbours(files: Files) -> list[str]:
     ]
 
 
-def _patterns_with_a_word(files: Files) -> list[str]:
+def _patterns_with_a_word(files: Files, keys: Sequence[str]) -> list[str]:
     """Returns patterns for masks that are listed apart from the images in their folder.
 
     Such a name has a word for masks, as mask_1.png has, or adds one within an image's, as a_dots_1.png does.
     """
-    keys = [files.listing.keys[row] for row in some_neighbours(files.images)]
     patterns = Counter[str]()
     for key in filter(_LOSSLESS.search, keys):
         name_start = key.rfind("/") + 1
         for word in _WORD_BEFORE_MORE.finditer(key, name_start):
-            if is_named_as_masks(word[0]) or _is_listed(files, key[: word.start()] + key[word.end() :]):
+            without_word = key[: word.start()] + key[word.end() :]
+            if is_named_as_masks(word[0]) or files.listing.keys.row_of(without_word) is not None:
                 before = "*" if word.start() > name_start else ""
                 patterns[f"{before}{word[0]}*{posixpath.splitext(key)[1]}"] += 1
     return [pattern for pattern, count in patterns.most_common(2) if 0.25 < count / len(keys) < 0.75]
 
 
-def _names_in_every_folder(files: Files) -> list[str]:
+def _names_in_every_folder(keys: Sequence[str]) -> list[str]:
     """Returns names such as mask.png, which come again and again where each sample has its own folder."""
-    names = Counter(posixpath.basename(files.listing.keys[row]) for row in some_neighbours(files.images))
+    names = Counter(map(posixpath.basename, keys))
     repeated = [name for name, count in names.items() if count > max(names.total() / 12, 1)]
     return [name for name in repeated if is_named_as_masks(stem_of(name))]
-
-
-def _is_listed(files: Files, key: str) -> bool:
-    keys = files.listing.keys
-    row = bisect_left(keys, key)
-    return row < len(keys) and keys[row] == key
 
 
 def _names_of_photos(key: str, beside: Sequence[str]) -> set[str]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from nbloader.decode.image import EncodedImage
 from nbloader.errors import DecodeError, SourceError
-from nbloader.sources.companions.mask_names import glob_for, some_neighbours
-from nbloader.sources.keys.files import Files
+from nbloader.sources.companions.mask_names import some_neighbours
+from nbloader.sources.keys.files import Files, glob_for
 from nbloader.sources.keys.mask_pixels import have_few_values
 from nbloader.sources.keys.namesakes import (
     namesakes,

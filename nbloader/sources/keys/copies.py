@@ -38,8 +38,7 @@ def _without_nested_copy(files: Files) -> tuple[Files, list[Note]]:
             notes = left_out(
                 "image", f"in {inner}, a copy of what lies beside it", files.keys(copies), code="copy"
             )
-            others = files.others[~files.lie_in(files.others, inner)]
-            return replace(files, images=rest, others=others), notes
+            return files.without_folders(inner), notes
     return files, []
 
 

@@ -5,7 +5,6 @@ that is in train/ and in val/ is then a fault of the data, which the check repor
 """
 
 import re
-from dataclasses import replace
 
 import numpy as np
 
@@ -40,30 +39,39 @@ def with_one_division(files: Files, spec: LoaderSpec) -> tuple[Files, list[Note]
     wanted = files.wanted(files.images, spec.replace(split=None))
     unwanted = [top for top in rows if not np.isin(rows[top], wanted).any()]
     if 0 < len(unwanted) < len(rows):  # `include` has chosen, and the other folders must not become classes.
-        return with_one_division(_without(files, unwanted), spec)
+        return with_one_division(files.without_folders(_paths_of(unwanted)), spec)
+    _refuse_rival_divisions(files, rows, leaks)
+    return _without_needless_training(files, rows)
+
+
+def _refuse_rival_divisions(files: Files, rows: _RowsByFolder, leaks: _Leaks) -> None:
+    """Refuses a source in which one division trains on what another holds out."""
     divisions = _divisions(rows, leaks)
-    if any(training in _leaking(leaks) for training, *_ in divisions):
-        held_out, other = next(iter(leaks.items()))
-        raise SourceError(
-            f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
-            f"{other[0].path}.",
-            code="several-divisions",
-            choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
-        )
+    if set(_leaking(leaks)).isdisjoint(training for training, *_ in divisions):
+        return
+    held_out, others = next(iter(leaks.items()))
+    raise SourceError(
+        f"{files.store.root} divides its images in several ways: those in {held_out.path} are also in "
+        f"{others[0].path}.",
+        code="several-divisions",
+        choices=[{"include": [all_below(top.path) for top in each]} for each in divisions],
+    )
+
+
+def _without_needless_training(files: Files, rows: _RowsByFolder) -> tuple[Files, list[Note]]:
+    """Leaves out the training folders that hold most of a held-out one, as trainval/ does."""
     # A few held-out images in a folder of others are a fault of the data, and no reason to lose those.
     needless = _leaking(_leaks(files, rows, _SHARE_IN_A_WHOLE))
     if not needless:
         return files, []
-    keys = files.keys(np.concatenate([rows[top] for top in needless]))
-    why = f"in {', '.join(top.path for top in needless)}, where held-out images lie too"
+    keys, paths = files.keys(np.concatenate([rows[top] for top in needless])), _paths_of(needless)
+    why = f"in {', '.join(paths)}, where held-out images lie too"
     is_expected = all(is_trainval(top.name) for top in needless)
-    return _without(files, needless), left_out("image", why, keys, warning=not is_expected, code="copy")
+    return files.without_folders(paths), left_out("image", why, keys, warning=not is_expected, code="copy")
 
 
-def _without(files: Files, folders: list[SplitFolder]) -> Files:
-    paths = tuple(top.path for top in folders)
-    images, others = (rows[~files.lie_in(rows, paths)] for rows in (files.images, files.others))
-    return replace(files, images=images, others=others)
+def _paths_of(folders: list[SplitFolder]) -> tuple[str, ...]:
+    return tuple(top.path for top in folders)
 
 
 def _leaks(files: Files, rows: _RowsByFolder, share: float) -> _Leaks:

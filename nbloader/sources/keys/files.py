@@ -4,6 +4,7 @@ A million keys must take a fraction of a second, so the work is on the packed by
 """
 
 import fnmatch
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -109,6 +110,11 @@ class Files:
         """Tells for each row whether it lies in one of these folders, each given by its whole path."""
         return np.asarray(self.by_folder(rows, lambda folder: folder.startswith(paths)) == 1)
 
+    def without_folders(self, paths: str | tuple[str, ...]) -> "Files":
+        """Returns the files that lie in none of these folders, each given by its whole path."""
+        images, others = (rows[~self.lie_in(rows, paths)] for rows in (self.images, self.others))
+        return replace(self, images=images, others=others)
+
     def wanted(self, rows: np.ndarray, spec: LoaderSpec) -> np.ndarray:
         """Returns the rows that `include` and `split` do not rule out. Only their loss is worth a warning."""
         if spec.split in SPLITS:
@@ -211,6 +217,14 @@ def glob_matcher(globs: str | Sequence[str]) -> Callable[[str], bool]:
 def all_below(folder: str) -> str:
     """Returns the glob for every key below a folder, which ends in a slash."""
     return re.sub(r"([*?[])", r"[\1]", folder) + "*"
+
+
+def glob_for(names: Sequence[str]) -> str:
+    """Returns the one name, or a glob such as *_labels for the names of several splits."""
+    if len(names) == 1:
+        return names[0]
+    ending = posixpath.commonprefix([name[::-1] for name in names])[::-1]
+    return f"{posixpath.commonprefix(list(names))}*{ending}"
 
 
 def bytes_and_words(text: bytes) -> tuple[np.ndarray, np.ndarray]:

@@ -98,11 +98,9 @@ def pair_by_name(
         if len(images) > 1:
             rival_folders.update(files.folder_of[images].tolist())
             images = _likeliest(files, images, is_included)
-            if others.store is files.store:
-                images = _nearest(files, images, others.listing.keys[rows[0]])
+            images = _nearest(files, images, others, rows[0])
             if stated:
-                names = {row: posixpath.basename(files.listing.keys[row]) for row in images}
-                images = [row for row in images if names[row] == stated[rows[0]]] or images
+                images = _of_that_name(files, images, stated[rows[0]])
             chosen_folders.add(int(files.folder_of[images[0]]))
         key = files.listing.keys[images[0]]
         if len(rows) > 1 and is_included(key):
@@ -207,8 +205,11 @@ def _likeliest(files: Files, images: list[int], is_included: Callable[[str], boo
     return only_images or also_images or no_masks or images
 
 
-def _nearest(files: Files, images: list[int], other: str) -> list[int]:
+def _nearest(files: Files, images: list[int], others: Files, other_row: int) -> list[int]:
     """Prefers a folder of images that lies nearest to a file, as set/images/ does to set/labels/."""
+    if others.store is not files.store:
+        return images
+    other = others.listing.keys[other_row]
     keys = {row: files.listing.keys[row] for row in images}
     depths = {row: os.path.commonprefix([key, other]).count("/") for row, key in keys.items()}  # noqa: RUF071
     nearest = [row for row in images if depths[row] == max(depths.values())]
@@ -216,6 +217,11 @@ def _nearest(files: Files, images: list[int], other: str) -> list[int]:
     if all(is_named_as_images(posixpath.dirname(keys[row])) for row in nearest):
         return nearest
     return images
+
+
+def _of_that_name(files: Files, images: list[int], name: str) -> list[int]:
+    """Prefers the images that have this whole name, with its ending."""
+    return [row for row in images if posixpath.basename(files.listing.keys[row]) == name] or images
 
 
 def _says_only_images(name: str) -> bool:

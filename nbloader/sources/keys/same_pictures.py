@@ -48,7 +48,7 @@ def versions_among(files: Files, classes: Collection[str]) -> list[str]:
         telling = [
             name
             for name, other in permutations(classes, 2)
-            if name.startswith(f"{other}_") or is_far_smaller(files, name, other)
+            if name.startswith(f"{other}_") or _is_far_smaller(files, name, other)
         ]
     if not telling:
         return []
@@ -63,7 +63,7 @@ def versions_among(files: Files, classes: Collection[str]) -> list[str]:
             or _are_masks_of(files, own, other)
             or _show_the_same(files, own, other)
         ):
-            return sorted([*others, name], key=is_named_as_target)
+            return sorted([*others, name], key=_is_named_as_target)
         return []  # One comparison keeps the reads few.
     return []
 
@@ -77,7 +77,7 @@ def hold_the_same_pictures(files: Files, folder: str, other: str) -> bool:
     return _share_most(*rows_by_name) and _show_the_same(files, *rows_by_name)
 
 
-def is_far_smaller(files: Files, name: str, other: str) -> bool:
+def _is_far_smaller(files: Files, name: str, other: str) -> bool:
     """Tells whether a folder's files take a small part of another's bytes, as masks do of their photos'."""
     sizes, other_sizes = (files.listing.sizes[files.images_below([each])] for each in (name, other))
     if not (len(sizes) and len(other_sizes)):  # A class may be only a part of a name, as in cat_train.
@@ -90,10 +90,10 @@ def _speaks_of_a_version(name: str) -> bool:
         return True
     if is_named_as_images(name) or is_named_as_masks(name) or is_named_as_drawings(name):
         return True
-    return is_named_as_target(name) or any(map(_VERSION_WORD.fullmatch, words_of(name)))
+    return _is_named_as_target(name) or any(map(_VERSION_WORD.fullmatch, words_of(name)))
 
 
-def is_named_as_target(name: str) -> bool:
+def _is_named_as_target(name: str) -> bool:
     """Tells whether a folder is named for the version that a model is to give, as original/ is."""
     return any(map(_TARGET_WORD.fullmatch, words_of(name)))
 

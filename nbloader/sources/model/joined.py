@@ -1,7 +1,6 @@
 """Several sources seen as one. A key then starts with its source's place in the list, as in 0/cat/a.jpg."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, cast
 
@@ -10,10 +9,10 @@ import numpy as np
 from nbloader.errors import ReadError
 from nbloader.sources.model.samples import Packing
 from nbloader.storage.listing import Listing, ObjectRef, PackedStrings
-from nbloader.storage.store import Page, ReadStats, Store
+from nbloader.storage.store import Page, ReadStats, RoutingStore, Store
 
 
-class JoinedStore(Store):
+class JoinedStore(RoutingStore):
     """Reads from several stores, as if each were a folder named 0, 1 and so on."""
 
     def __init__(self, parts: Sequence[Store]) -> None:
@@ -40,25 +39,9 @@ class JoinedStore(Store):
         return Page([str(place) for place in range(len(self.parts))], [], None)
 
     def stat(self, key: str) -> ObjectRef | None:
-        place, _, inner = key.partition("/")
-        ref = self.parts[int(place)].stat(inner) if place in self.browse().folders else None
-        return ref and ref._replace(key=key)
-
-    def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        part, key = self._part_of(ref.key)
-        return part.fetch(ref._replace(key=key))
-
-    def peek(self, ref: ObjectRef) -> Future[bytes]:
-        part, key = self._part_of(ref.key)
-        return part.peek(ref._replace(key=key))
-
-    def read(self, ref: ObjectRef) -> bytes:
-        part, key = self._part_of(ref.key)
-        return part.read(ref._replace(key=key))
-
-    def url(self, key: str) -> str:
-        part, key = self._part_of(key)
-        return part.url(key)
+        if key.partition("/")[0] not in self.browse().folders:
+            return None
+        return super().stat(key)
 
     def write(self, key: str, data: bytes) -> None:
         raise ReadError("A list of sources cannot be written to. Name one folder or prefix.")
@@ -72,7 +55,7 @@ class JoinedStore(Store):
     def describe_cache(self) -> str | None:
         return next(filter(None, (part.describe_cache() for part in self.parts)), None)
 
-    def _part_of(self, key: str) -> tuple[Store, str]:
+    def _located(self, key: str) -> tuple[Store, str]:
         place, _, inner = key.partition("/")
         return self.parts[int(place)], inner
 

@@ -6,7 +6,6 @@ Version 1 must stay readable.
 import io
 import json
 import zipfile
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -162,8 +161,8 @@ def arrays_in(data: bytes) -> Mapping[str, np.ndarray]:
 
 def listed(listing: Listing, key: str) -> ObjectRef | None:
     """Looks a key up in a listing that is in order of key."""
-    row = bisect_left(listing.keys, key)
-    return listing.ref(row) if row < len(listing) and listing.keys[row] == key else None
+    row = listing.keys.row_of(key)
+    return None if row is None else listing.ref(row)
 
 
 def damaged(store: Store, how: str) -> SourceError:

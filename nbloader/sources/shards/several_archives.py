@@ -31,8 +31,10 @@ def several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> Opened
     notes = [Note(text, files.keys(rows), code="archives-as-folders")]
     mounts: dict[str, ArchiveStore] = {}
     with_own_folders = []
-    for ref in map(files.listing.ref, rows.tolist()):
-        whole = ArchiveStore(files.store, ref, spec)
+    # While these stores live, those for the folders within them share their indexes.
+    archives = [ArchiveStore(files.store, ref, spec) for ref in map(files.listing.ref, rows.tolist())]
+    for whole in archives:
+        ref = whole.archive
         members = Files.of(whole, whole.list())
         notes += member_notes(members, whole, spec)
         folder, inside = _folder_for(ref.key, members)
@@ -46,7 +48,6 @@ def several_archives(files: Files, rows: np.ndarray, spec: LoaderSpec) -> Opened
         if len(members.folder_numbers(members.images)) > 1 and not _is_named_as_a_part(folder):
             with_own_folders.append(ref.key)
         mounts[folder] = ArchiveStore(files.store, ref, spec, inside)
-        mounts[folder].list()  # It shares the index while `whole` still holds that.
     if len(with_own_folders) > 1 and spec.labels_text == "auto" and not spec.include:
         raise SourceError(
             f"The archives {some_of(with_own_folders, 4)} in {files.store.root} may be classes, but each has "

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from concurrent.futures import Future
 
 from nbloader.storage.archives.store import ArchiveStore
-from nbloader.storage.listing import Listing, ObjectRef
-from nbloader.storage.store import Store, StoreWrapper
+from nbloader.storage.listing import Listing
+from nbloader.storage.store import RoutingStore, Store, StoreWrapper
 
 
-class MountedArchives(StoreWrapper):
+class MountedArchives(RoutingStore, StoreWrapper):
     """Shows the member a.jpg of cat.zip as cat/a.jpg, beside the folder's other files.
 
     Args:
@@ -25,7 +24,6 @@ class MountedArchives(StoreWrapper):
         self._neighbour_keys = frozenset(neighbours.keys)
 
     def _located(self, key: str) -> tuple[Store, str]:
-        """Returns the store that holds a key, and the key there."""
         if key not in self._neighbour_keys:
             for slash in re.finditer("/", key):
                 if archive := self._archives.get(key[: slash.start()]):
@@ -45,24 +43,3 @@ class MountedArchives(StoreWrapper):
                 key = f"{name}/{ref.key}"
                 refs.setdefault(key, ref._replace(key=key))
         return Listing.of(refs[key] for key in sorted(refs))
-
-    def stat(self, key: str) -> ObjectRef | None:
-        store, inner = self._located(key)
-        ref = store.stat(inner)
-        return ref and ref._replace(key=key)
-
-    def fetch(self, ref: ObjectRef) -> Future[bytes]:
-        store, key = self._located(ref.key)
-        return store.fetch(ref._replace(key=key))
-
-    def peek(self, ref: ObjectRef) -> Future[bytes]:
-        store, key = self._located(ref.key)
-        return store.peek(ref._replace(key=key))
-
-    def read(self, ref: ObjectRef) -> bytes:
-        store, key = self._located(ref.key)
-        return store.read(ref._replace(key=key))
-
-    def url(self, key: str) -> str:
-        store, inner = self._located(key)
-        return store.url(inner)

@@ -96,7 +96,7 @@ class ArchiveStore(Store):
         parts = folder.split("/")
         for count in range(1, len(parts) + 1):
             path = "/".join(parts[:count])
-            if _row_of(keys, path) is None:
+            if keys.row_of(path) is None:
                 continue
             if path.lower().endswith(ARCHIVE_SUFFIXES):
                 raise archive_inside(self.archive_url, path)
@@ -125,7 +125,7 @@ class ArchiveStore(Store):
 
     def stat(self, key: str) -> ObjectRef | None:
         listing = self.members.listing
-        row = _row_of(listing.keys, self._prefix + key)
+        row = listing.keys.row_of(self._prefix + key)
         return None if row is None else listing.ref(row)._replace(key=key)
 
     def read(self, ref: ObjectRef) -> bytes:
@@ -210,11 +210,6 @@ def _rows_under(keys: PackedStrings, prefix: str) -> range:
     if not prefix:
         return range(len(keys))
     return range(bisect_left(keys, prefix), bisect_left(keys, prefix[:-1] + chr(ord("/") + 1)))
-
-
-def _row_of(keys: PackedStrings, key: str) -> int | None:
-    row = bisect_left(keys, key)
-    return row if row < len(keys) and keys[row] == key else None
 
 
 def _hint_for_folder(wanted: str, keys: PackedStrings) -> str:
